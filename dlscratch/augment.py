@@ -1,0 +1,80 @@
+"""More training images from the ones we have, by moving them a little (chapter 8).
+
+The amounts are drawn on the host, so one seed gives the same images on every device. The pixels
+are moved on the device where they live.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dlscratch._arrays import as_float, place, whole_number
+from dlscratch.backend import Array, array_module, device_of
+from dlscratch.config import _new_generator
+from dlscratch.layers._windows import require_images
+
+__all__ = ["RandomShiftRotate", "shift_rotate"]
+
+
+class RandomShiftRotate:
+    """Move each image of a batch by its own random amount. Pass one to Trainer as `augment=`.
+
+    max_shift: the largest shift along each axis, in whole pixels
+    max_degrees: the largest rotation in either direction
+    """
+
+    def __init__(self, max_shift: int = 2, max_degrees: float = 10.0) -> None:
+        self.max_shift = whole_number("max_shift", max_shift, at_least=0)
+        if not 0 <= max_degrees <= 180:
+            raise ValueError(f"max_degrees must be from 0 to 180, not {max_degrees}")
+        self.max_degrees = max_degrees
+        self.rng = _new_generator()
+
+    def __call__(self, x: Array) -> Array:
+        down, right = self.rng.integers(-self.max_shift, self.max_shift + 1, (2, len(x)))
+        degrees = self.rng.uniform(-self.max_degrees, self.max_degrees, len(x))
+        return shift_rotate(x, down, right, degrees)
+
+
+def shift_rotate(
+    x: ArrayLike, down: ArrayLike = 0, right: ArrayLike = 0, degrees: ArrayLike = 0
+) -> Array:
+    """Turn images anticlockwise about their centre, then shift them. New pixels are 0.
+
+    x: (N, C, H, W)
+    down, right, degrees: one number, or one for each image
+    """
+    x = as_float(x)
+    require_images("shift_rotate", x.shape)
+    xp, (_, _, H, W) = array_module(x), x.shape
+    down, right, degrees = (_per_image(amount, x) for amount in (down, right, degrees))
+    cos, sin = np.cos(degrees * (np.pi / 180)), np.sin(degrees * (np.pi / 180))
+
+    # Work backwards: for each new pixel, find the point that it comes from.
+    v = xp.arange(H, dtype=x.dtype).reshape(H, 1) - (H - 1) / 2 - down
+    u = xp.arange(W, dtype=x.dtype) - (W - 1) / 2 - right
+    return _sample(x, cos * v + sin * u + (H - 1) / 2, cos * u - sin * v + (W - 1) / 2)
+
+
+def _sample(x: Array, row: Array, column: Array) -> Array:
+    """Read images between their pixels, by blending the four nearest. row, column: (N, 1, H, W)"""
+    N, C, H, W = x.shape
+    pixels = np.pad(x, ((0, 0), (0, 0), (1, 2), (1, 2))).ravel()  # a frame of zeros to land on
+    row, column = np.clip(row, -1, H) + 1, np.clip(column, -1, W) + 1
+    top, left = np.floor(row), np.floor(column)
+
+    plane = array_module(x).arange(N * C).reshape(N, C, 1, 1)
+    corner = (plane * (H + 3) + top.astype(np.int64)) * (W + 3) + left.astype(np.int64)
+    upper = _blend(pixels[corner], pixels[corner + 1], column - left)
+    lower = _blend(pixels[corner + (W + 3)], pixels[corner + (W + 4)], column - left)
+    return _blend(upper, lower, row - top)
+
+
+def _blend(a: Array, b: Array, share_of_b: Array) -> Array:
+    return a + (b - a) * share_of_b
+
+
+def _per_image(amount: ArrayLike, x: Array) -> Array:
+    amount = place(amount, device_of(x), x.dtype)
+    if amount.size not in (1, len(x)):
+        raise ValueError(f"shift_rotate got {len(x)} images but {amount.size} amounts")
+    return amount.reshape(-1, 1, 1, 1)

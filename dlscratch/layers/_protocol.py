@@ -1,0 +1,37 @@
+"""What counts as a layer, and how to call one."""
+
+import functools
+import inspect
+from typing import Any, TypeAlias
+
+from dlscratch.backend import Array
+
+Layer: TypeAlias = Any  # any object with `forward` and `backward`; no base class is needed
+
+
+def is_layer(value: Any) -> bool:
+    return hasattr(value, "forward") and hasattr(value, "backward") and not isinstance(value, type)
+
+
+def require_layer(value: Any, where: str) -> Layer:
+    if isinstance(value, type):
+        raise TypeError(f"{where} is the class {value.__name__}; write {value.__name__}(...)")
+    if not is_layer(value):
+        raise TypeError(f"{where} is a {type(value).__name__}, which lacks forward or backward")
+    return value
+
+
+def run_forward(layer: Layer, x: Array, train_flg: bool) -> Array:
+    """Call `layer.forward`, with the mode if the layer takes one."""
+    if takes_mode(layer.forward):
+        return layer.forward(x, train_flg=train_flg)
+    return layer.forward(x)
+
+
+def takes_mode(method: Any) -> bool:
+    return _has_train_flg(getattr(method, "__func__", method))
+
+
+@functools.lru_cache(maxsize=256)
+def _has_train_flg(function: Any) -> bool:
+    return "train_flg" in inspect.signature(function).parameters

@@ -1,0 +1,45 @@
+"""Learning-rate schedules.
+
+A schedule is a function from progress (0 at the first step, nearly 1 at the last) to a factor
+on the optimizer's learning rate. Pass one to Trainer as `schedule=`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+__all__ = ["Schedule", "cosine", "step_decay", "warmup"]
+
+Schedule: TypeAlias = Callable[[float], float]
+
+
+def cosine(final: float = 0.0) -> Schedule:
+    """Fall from 1 to `final` along half a cosine wave."""
+    _check_fraction("final", final)
+    return lambda progress: final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def step_decay(milestones: Sequence[float] = (0.5, 0.75), factor: float = 0.1) -> Schedule:
+    """Multiply the rate by `factor` at each milestone, given as a fraction of the whole run."""
+    for milestone in milestones:
+        _check_fraction("a milestone", milestone)
+    return lambda progress: factor ** sum(progress >= milestone for milestone in milestones)
+
+
+def warmup(fraction: float = 0.05, then: Schedule | None = None) -> Schedule:
+    """Rise in a straight line from 0 to 1 over `fraction` of the run. `then` spans the rest."""
+    _check_fraction("fraction", fraction)
+
+    def factor(progress: float) -> float:
+        if progress < fraction:
+            return progress / fraction
+        if then is None or fraction == 1:
+            return 1.0
+        return then((progress - fraction) / (1 - fraction))
+
+    return factor
+
+
+def _check_fraction(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be a fraction from 0 to 1, not {value}")
