@@ -94,12 +94,12 @@ class Inventory:
         _refuse_repeats("array", LiveArrays(self.params))
 
     @contextlib.contextmanager
-    def watching(self, batch_size: int) -> Iterator[None]:
+    def watching(self, x: Any) -> Iterator[None]:
         """Wrap a forward and backward pass. The first one settles which arrays are parameters."""
         before = None if self._settled else dict(LiveArrays(self.params | self.state))
         yield
         if before is not None:
-            self._settle(before, batch_size)
+            self._settle(before, batch_size=(*as_array(x).shape, 1)[0])
             self._settled = True
 
     def gradients(self) -> dict[str, Array]:

@@ -134,8 +134,7 @@ class Network:
     def _loss_and_gradient(self, x: ArrayLike, t: ArrayLike) -> tuple[Array, dict[str, Array]]:
         inventory = self._inventory
         with _working_on(self.device):
-            x = self._batch(x)
-            with inventory.watching(len(x)):
+            with inventory.watching(x):
                 loss = self.loss(x, t, train_flg=True)
                 dout = self.last_layer.backward(1)
                 for layer in reversed(self.layers.values()):
@@ -150,16 +149,16 @@ class Network:
         slots = self._inventory.params.items() if self.weight_decay_lambda else ()
         return {name: slot.value for name, slot in slots if slot.attribute == "W"}
 
+    def _penalty(self) -> Any:
+        return sum(0.5 * self.weight_decay_lambda * np.sum(W**2) for W in self._decayed().values())
+
     def _with_decay(self, grads: dict[str, Array]) -> dict[str, Array]:
         rate = self.weight_decay_lambda
         return grads | {name: grads[name] + rate * W for name, W in self._decayed().items()}
 
     def _loss_of(self, scores: Array, t: ArrayLike) -> Array:
         with _working_on(self.device):
-            loss = self.last_layer.forward(scores, to_device(t, self.device))
-            for W in self._decayed().values():
-                loss = loss + 0.5 * self.weight_decay_lambda * np.sum(W**2)
-            return loss
+            return self.last_layer.forward(scores, to_device(t, self.device)) + self._penalty()
 
     def _accuracy_of(self, scores: Array, t: ArrayLike) -> float:
         with _working_on(self.device):

@@ -1,0 +1,180 @@
+"""The tuned parts of a plan. Each wraps textbook objects, and runs their code where it must.
+
+A part builds its kernels for the shapes and settings that it meets, and keeps the last few.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dlscratch._parameters import Inventory
+from dlscratch.backend import Array
+from dlscratch.fast import _trial
+from dlscratch.layers import SoftmaxWithLoss
+from dlscratch.layers._protocol import Layer, run_forward
+
+_SETTINGS = ("stride", "pad", "pool_h", "pool_w", "alpha", "eps", "dropout_ratio")
+_KEPT = 4  # training and evaluation, each with a short last batch
+
+
+@dataclass
+class Workshop:
+    """What the parts of one plan share."""
+
+    kernels: Any  # the device's package of stages
+    gradients: Any
+    report_mismatch: Callable[[str], None]
+    threads: int = 1
+
+
+class _Part:
+    def __init__(self, workshop: Workshop) -> None:
+        self.workshop, self.kernels = workshop, workshop.kernels
+        self.mismatch: str | None = None
+        self._tried: set[Hashable] = set()
+        self._built: OrderedDict[Hashable, Any] = OrderedDict()
+
+    def _passes(self, key: Hashable, find_mismatch: Callable[[], str | None]) -> bool:
+        """Try the kernels once for `key`. After one mismatch, the part stays with the textbook."""
+        if self.mismatch is None and key not in self._tried:
+            if mismatch := find_mismatch():
+                self.workshop.report_mismatch(mismatch)
+                self.mismatch = mismatch
+            self._tried.add(key)
+        return self.mismatch is None
+
+    def _cached(self, key: Hashable, build: Callable[[], Any]) -> Any:
+        key = (key, self.workshop.threads)
+        if key not in self._built:
+            if len(self._built) == _KEPT:
+                self._built.popitem(last=False)
+            self._built[key] = build()
+        self._built.move_to_end(key)
+        return self._built[key]
+
+
+class TunedLayers(_Part):
+    """A run of the library's layers, as one layer.
+
+    is_first: nothing comes before it, so nobody needs the gradient of its input
+    """
+
+    def __init__(self, workshop: Workshop, layers: Mapping[str, Layer], is_first: bool) -> None:
+        super().__init__(workshop)
+        self.layers, self.is_first = list(layers.values()), is_first
+        inventory = Inventory(layers)
+        self._slots = [*inventory.params.values(), *inventory.state.values()]
+        self._settings = [
+            (layer, name)
+            for layer in inventory.layers.values()
+            for name in _SETTINGS
+            if hasattr(layer, name)
+        ]
+        self._segment: Any = None
+
+    def forward(self, x: Array, train_flg: bool) -> Array:
+        self._segment = self._segment_for(np.shape(x), bool(train_flg))
+        if self._segment is not None:
+            return self._segment.forward(x).copy()  # the next layer may keep it or change it
+        for layer in self.layers:
+            x = run_forward(layer, x, train_flg)
+        return x
+
+    def backward(self, dout: Array) -> Array | None:
+        if self._segment is not None:
+            dx = self._segment.backward(dout)
+            return None if dx is None else dx.copy()
+        for layer in reversed(self.layers):
+            dout = layer.backward(dout)
+        return dout
+
+    def _segment_for(self, shape: tuple[int, ...], train: bool) -> Any:
+        if len(shape) < 2 or 0 in shape:
+            return None
+        form = (
+            shape[1:],
+            *[getattr(layer, name) for layer, name in self._settings],
+            *[slot.value.shape for slot in self._slots],
+        )
+        try:
+            if not self._passes(form, lambda: self._find_mismatch(shape[1:])):
+                return None
+        except ValueError:  # the layers refuse this shape, and say so best when given the real x
+            return None
+        shop = self.workshop
+        arguments = self.layers, shape, train, not self.is_first, shop.gradients, shop.threads
+        return self._cached((form, shape[0], train), lambda: self.kernels.Segment(*arguments))
+
+    def _find_mismatch(self, shape: tuple[int, ...]) -> str | None:
+        return _trial.disagreeing_layers(self.kernels, self.layers, shape)
+
+
+class TunedLoss(_Part):
+    def __init__(self, workshop: Workshop, layer: Layer) -> None:
+        super().__init__(workshop)
+        self.layer = self._active = layer
+
+    def forward(self, x: Array, t: Array) -> Array:
+        shape, self._active = np.shape(x), self.layer
+        fits = len(shape) == 2 or (len(shape) > 2 and type(self.layer) is not SoftmaxWithLoss)
+        form = (shape[1:], getattr(self.layer, "label_smoothing", 0))
+        if fits and self._passes(form, lambda: self._find_mismatch(shape[1:])):
+            arguments = self.layer, shape, self.workshop.threads
+            self._active = self._cached((form, shape[0]), lambda: self.kernels.Loss(*arguments))
+        return self._active.forward(x, t)
+
+    def backward(self, dout: int) -> Array:
+        return self._active.backward(dout)
+
+    def _find_mismatch(self, shape: tuple[int, ...]) -> str | None:
+        agrees = _trial.loss_agrees(self.kernels, self.layer, shape)
+        return None if agrees else type(self.layer).__name__
+
+
+class TunedUpdate(_Part):
+    def __init__(
+        self, workshop: Workshop, inventory: Inventory, params: MutableMapping[str, Array]
+    ):
+        super().__init__(workshop)
+        self._slots, self._params = inventory.params, params
+
+    def takes(self, optimizer: Any) -> bool:
+        kind = type(optimizer)
+        return (
+            self.kernels.is_tunable_optimizer(optimizer)
+            and len(self._slots) > 0
+            and all(self.kernels.is_writable_in_place(slot.value) for slot in self._slots.values())
+            and self._passes(kind, lambda: self._find_mismatch(optimizer))
+        )
+
+    def run(
+        self, optimizer: Any, grads: Mapping[str, Array], decayed: Sequence[str], decay: float
+    ) -> Any:
+        """Update the parameters, and return the weight decay's share of the loss."""
+        shapes = [slot.value.shape for slot in self._slots.values()]
+        key = (optimizer, tuple(decayed), *self._slots, *shapes)
+        update, buffers = self._cached(key, lambda: self._build(optimizer, decayed))
+        for name, buffer in buffers.items():
+            if grads[name] is not buffer:  # it does not come from a tuned stage
+                if np.shape(grads[name]) != buffer.shape:
+                    raise ValueError(
+                        f"the parameter {name!r} has shape {buffer.shape}, "
+                        f"but its gradient {np.shape(grads[name])}"
+                    )
+                np.copyto(buffer, grads[name])
+        return update.run(decay)
+
+    def _build(self, optimizer: Any, decayed: Sequence[str]) -> tuple[Any, dict[str, Array]]:
+        shop = self.workshop
+        grads = {name: shop.gradients.of(s.layer, s.attribute) for name, s in self._slots.items()}
+        update = self.kernels.Update(
+            optimizer, self._params, grads, frozenset(decayed), shop.threads
+        )
+        return update, grads
+
+    def _find_mismatch(self, optimizer: Any) -> str | None:
+        agrees = _trial.optimizer_agrees(self.kernels, optimizer)
+        return None if agrees else type(optimizer).__name__

@@ -1,0 +1,133 @@
+"""A network with its runs of known layers replaced by tuned parts."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dlscratch._arrays import as_array
+from dlscratch._inspection import table
+from dlscratch.backend import Array, to_numpy
+from dlscratch.fast._parts import TunedLayers, TunedLoss, TunedUpdate, Workshop
+from dlscratch.layers._protocol import Layer, run_forward
+from dlscratch.network import Network, _in_batches
+from dlscratch.optimizers import clip_gradients
+
+_INFERENCE_FLOATS = 2**17  # of input at a time: a large batch goes through in cache-sized pieces
+
+
+class TunedNetwork:
+    """Serves one arrangement of a network's layers. Every method must run within `running()`."""
+
+    def __init__(self, net: Network, kernels: Any, report_mismatch: Callable[[str], None]) -> None:
+        self.net, self.inventory, self.kernels = net, net._inventory, kernels
+        self._workshop = shop = Workshop(kernels, kernels.GradientBuffers(), report_mismatch)
+        self._parts: list[tuple[list[str], Layer]] = []
+        for is_tunable, group in itertools.groupby(
+            net.layers.items(), lambda item: kernels.is_tunable(item[1])
+        ):
+            layers = dict(group)
+            if is_tunable:
+                self._parts.append((list(layers), TunedLayers(shop, layers, not self._parts)))
+            else:
+                self._parts += [([name], layer) for name, layer in layers.items()]
+        self._loss = net.last_layer
+        if kernels.is_tunable_loss(net.last_layer):
+            self._loss = TunedLoss(shop, net.last_layer)
+        self._update = TunedUpdate(shop, self.inventory, net.params)
+        self._has_own_layers = not all(isinstance(part, TunedLayers) for _, part in self._parts)
+
+    @property
+    def has_tuned_layers(self) -> bool:
+        return any(isinstance(part, TunedLayers) and not part.mismatch for _, part in self._parts)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self.kernels.LOCK:
+            self._workshop.threads = self.kernels.thread_count()
+            if self._has_own_layers and self.has_tuned_layers:
+                # BLAS threads keep spinning after a product, on the cores that our kernels need.
+                with _blas().limit(limits=1):
+                    yield
+            else:
+                yield
+
+    def predict(self, x: ArrayLike, train_flg: bool) -> Array:
+        x = as_array(x)
+        # In evaluation, the library's layers treat every sample on its own.
+        if not train_flg and not self._has_own_layers and x.ndim > 1 and x.size:
+            piece = max(_INFERENCE_FLOATS // x[0].size, 4 * self._workshop.threads)
+            if len(x) > piece:
+                return _in_batches(lambda part: self._forward(part, False), x, piece)
+        return self._forward(x, train_flg)
+
+    def loss(self, x: ArrayLike, t: ArrayLike, train_flg: bool) -> Array:
+        return self._loss.forward(self.predict(x, train_flg), to_numpy(t)) + self.net._penalty()
+
+    def gradient(self, x: ArrayLike, t: ArrayLike) -> dict[str, Array]:
+        return self._kept(self._backpropagate(x, t)[1])
+
+    def step(self, x: ArrayLike, t: ArrayLike, optimizer: Any, max_norm: float | None) -> Array:
+        loss, grads = self._backpropagate(x, t)
+        is_tuned = self._update.takes(optimizer)
+        if is_tuned and max_norm is None:
+            decay = self.net.weight_decay_lambda
+            return loss + self._update.run(optimizer, grads, list(self.net._decayed()), decay)
+
+        loss, grads = loss + self.net._penalty(), self._kept(grads)
+        if max_norm is not None:
+            grads = clip_gradients(grads, max_norm)
+        if is_tuned:
+            self._update.run(optimizer, grads, [], 0)
+        else:
+            optimizer.update(self.net.params, grads)
+        return loss
+
+    def explain(self) -> str:
+        rows = []
+        for names, part in self._parts:
+            if isinstance(part, TunedLayers):
+                remaining = iter(names)
+                for _, run in self.kernels.fused_runs(part.layers):
+                    rows.append((" + ".join(next(remaining) for _ in run), _verdict(part)))
+            else:
+                rows.append((names[0], "its own code"))
+        is_tuned = isinstance(self._loss, TunedLoss)
+        loss_name = type(self.net.last_layer).__name__
+        rows.append((loss_name, _verdict(self._loss) if is_tuned else "its own code"))
+        if self._update.mismatch:
+            rows.append((self._update.mismatch, _verdict(self._update)))
+        return table([("  " + name, verdict) for name, verdict in rows], "<<")
+
+    def _forward(self, x: ArrayLike, train_flg: bool) -> Array:
+        out = self.net._batch(x)
+        for _, part in self._parts:
+            out = run_forward(part, out, train_flg)
+        return out
+
+    def _backpropagate(self, x: ArrayLike, t: ArrayLike) -> tuple[Array, dict[str, Array]]:
+        """Return the loss and the gradients without weight decay, in buffers that are reused."""
+        with self.inventory.watching(x):
+            loss = self._loss.forward(self._forward(x, True), to_numpy(t))
+            dout = self._loss.backward(1)
+            for _, part in reversed(self._parts):
+                dout = part.backward(dout)
+        return loss, self.inventory.gradients()
+
+    def _kept(self, grads: dict[str, Array]) -> dict[str, Array]:
+        return self.net._with_decay({name: np.array(g) for name, g in grads.items()})
+
+
+def _verdict(part: TunedLayers | TunedLoss | TunedUpdate) -> str:
+    return f"textbook code: the kernels differ from {part.mismatch}" if part.mismatch else "tuned"
+
+
+@functools.cache
+def _blas() -> Any:
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")

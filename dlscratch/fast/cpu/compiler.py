@@ -1,0 +1,99 @@
+"""Compiling kernels with Numba, and keeping them on disk.
+
+A kernel is a plain single-threaded function of pointers and integers, compiled when it is first
+needed. It serves every shape, so the cost of compiling is paid once for each machine.
+"""
+
+import functools
+import hashlib
+import inspect
+import sys
+import types as python_types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.core import event
+
+from dlscratch.fast.cpu.machine import LANES
+
+# Kernels annotate each argument with one of these, or with `int`.
+Floats = Annotated[Any, np.float32]
+Ints = Annotated[Any, np.int64]
+Bytes = Annotated[Any, np.uint8]
+
+_OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}}
+
+# A function for kernels to call. It is pasted into each caller, where constants fold away.
+inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+
+class Kernel:
+    """Decorator for a function that a Program can call."""
+
+    def __init__(self, function: Callable[..., None], name: str = "") -> None:
+        self.function = function
+        self.name = name or function.__name__
+        # For each argument, the dtype that it points to, or None for an integer.
+        self.dtypes = [
+            None if parameter.annotation is int else np.dtype(parameter.annotation.__metadata__[0])
+            for parameter in inspect.signature(function).parameters.values()
+        ]
+
+    @property
+    def address(self) -> int:
+        return self._compiled.address
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        arguments = [
+            types.int64 if dtype is None else types.CPointer(numba.from_dtype(dtype))
+            for dtype in self.dtypes
+        ]
+        return compile_cached(numba.cfunc, types.void(*arguments), self.function, self.name)
+
+
+def compile_cached(
+    decorator: Callable[..., Any], signature: Any, function: Any, name: str, **options: Any
+) -> Any:
+    """Compile `function`, or load it from Numba's cache."""
+    # Numba would keep stale code after a helper in another file changed. It names cache files
+    # after the function, so a digest of all our sources in that name prevents it.
+    renamed = python_types.FunctionType(function.__code__, function.__globals__)
+    renamed.__qualname__ = f"{name}_{_sources_digest()}"
+    options = _OPTIONS | options
+    with event.install_listener("numba:run_pass", _NOTICE):
+        try:
+            return decorator(signature, cache=True, **options)(renamed)
+        except (RuntimeError, OSError):  # no folder for the cache can be written to
+            return decorator(signature, **options)(renamed)
+
+
+@functools.cache
+def _sources_digest() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(sources + bytes([LANES])).hexdigest()[:12]
+
+
+class _CompilingNotice(event.Listener):
+    """Explains the wait. Numba runs no compiler pass when it finds a kernel in its cache."""
+
+    given = False
+
+    def on_start(self, _: Any) -> None:
+        if not self.given:
+            self.given = True
+            print(
+                "dlscratch: compiling kernels for this CPU; later runs load them from disk",
+                file=sys.stderr,
+                flush=True,
+            )
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+_NOTICE = _CompilingNotice()

@@ -1,0 +1,112 @@
+"""Convolution, with a following ReLU and max pooling.
+
+What makes it fast: a few images at a time go through all three layers, so the full-size output
+stays in the cache and only the pooled one reaches memory. Each core sums the weight gradient of
+its own images. The arithmetic itself is in direct.py and winograd.py.
+"""
+
+from collections.abc import Sequence
+
+from dlscratch.fast.cpu.direct import Direct
+from dlscratch.fast.cpu.images import Frame, ImageStage, image_groups
+from dlscratch.fast.cpu.machine import LANES
+from dlscratch.fast.cpu.pooling import Pool, is_tunable_max_pool
+from dlscratch.fast.cpu.primitives import add_rows, sum_rows
+from dlscratch.fast.cpu.program import Program, Worker, buffer
+from dlscratch.fast.cpu.stage import is_at
+from dlscratch.fast.cpu.tensor import Layout, Shape, Tensor
+from dlscratch.fast.cpu.winograd import Winograd
+from dlscratch.layers import Convolution, Relu
+from dlscratch.layers._protocol import Layer
+from dlscratch.layers._windows import Windows
+
+
+class ConvolutionStage(ImageStage):
+    @classmethod
+    def match(cls, layers: Sequence[Layer]) -> int:
+        if not is_at(layers, 0, Convolution):
+            return 0
+        count = 1 + is_at(layers, 1, Relu)
+        pools = count < len(layers) and is_tunable_max_pool(layers[count])
+        return count + (pools and layers[count].pad == 0)
+
+    def preferred_layout(self, shape: Shape) -> Layout:
+        # The product reads single floats, so a grey or colour image needs no padded channels.
+        return Layout.image(shape, unit=1 if shape[0] < LANES // 2 else LANES)
+
+    def accepts(self, layout: Layout) -> bool:
+        return layout.channels_last
+
+    def forward(self, program: Program, x: Tensor, train: bool) -> Tensor:
+        FN, _, FH, FW = self.layer.W.shape
+        windows = Windows("", (len(x), *x.shape), FH, FW, self.layer.stride, self.layer.pad)
+        self.x, self.windows = x, windows
+        self.convolved = Layout.image((FN, windows.out_h, windows.out_w))
+        self.relu = is_at(self.layers, 1, Relu)
+        self.pool = None
+        if is_tunable_max_pool(self.layers[-1]):
+            self.pool = Pool(self.layers[-1], len(x), self.convolved.shape, self.relu)
+        self.out = self.pool.out if self.pool else Tensor(len(x), self.convolved)
+
+        method = self._method(backward=False)
+        method.prepare_forward(program, self.parameter(program, "W"))
+        bias = self.parameter(program, "b")
+        for worker, groups in self._groups(program, method):
+            x_frame, y_frame = self._frames(groups, method)
+            for group in groups:
+                images = x_frame.around(worker, x.data[group])
+                if self.pool:
+                    y = y_frame.scratch[: len(images)]
+                    method.forward(worker, y, images, bias, self.relu)
+                    self.pool.forward(worker, group, y)
+                else:
+                    with y_frame.writing(worker, self.out.data[group]) as y:
+                        method.forward(worker, y, images, bias, self.relu)
+        return self.out
+
+    def backward(self, program: Program, dout: Tensor, dx: Tensor | None) -> None:
+        method = self._method(backward=True)
+        if dx is not None:
+            method.prepare_input_gradient(program, self.parameter(program, "W"))
+        shares = self._groups(program, method)
+        channels = self.convolved.memory[2]
+        dW_parts, db_parts = buffer(len(shares), method.part_size), buffer(len(shares), channels)
+
+        for (worker, groups), dW, db in zip(shares, dW_parts, db_parts, strict=True):
+            x_frame, y_frame = self._frames(groups, method)
+            for group in groups:
+                images = x_frame.around(worker, self.x.data[group])
+                if self.pool:
+                    dy = y_frame.scratch[: len(images)]
+                    self.pool.backward(worker, group, dout, dy)
+                else:
+                    gate = self.out.data[group] if self.relu else None
+                    dy = y_frame.around(worker, dout.data[group], gate)
+                accumulate = group is not groups[0]
+                pixels = dy.size // channels
+                worker.call(add_rows, db, accumulate, dy, channels, pixels, channels, False)
+                dx_images = None if dx is None else dx.data[group]
+                method.backward(worker, dy, images, dW, accumulate, dx_images)
+
+        sum_rows(program, self.gradient(program, "b"), db_parts)
+        total = buffer(method.part_size)
+        sum_rows(program, total, dW_parts)
+        method.finish_weight_gradient(program, self.gradient(program, "W"), total)
+
+    def _method(self, backward: bool) -> Direct | Winograd:
+        geometry = (self.windows, self.x.layout, self.convolved)
+        if Winograd.pays_off(*geometry):
+            return Winograd(*geometry, backward)
+        return Direct(*geometry)
+
+    def _groups(
+        self, program: Program, method: Direct | Winograd
+    ) -> list[tuple[Worker, list[slice]]]:
+        work = self.convolved.size * self.layer.W[0].size
+        return image_groups(program, self.x, work, method.group_size)
+
+    def _frames(self, groups: list[slice], method: Direct | Winograd) -> tuple[Frame, Frame]:
+        return (
+            Frame(groups, self.x.layout.memory, self.windows.pad, method.x_extent),
+            Frame(groups, self.convolved.memory, 0, method.y_extent),
+        )

@@ -1,0 +1,58 @@
+"""Affine, with a following ReLU.
+
+What makes it fast: bias and ReLU are applied as the product leaves the registers, and the offset
+tables read a channels-last image in place, so flattening costs nothing.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dlscratch.fast.cpu.primitives import copy_images, sum_rows
+from dlscratch.fast.cpu.product import Matrix, matmul
+from dlscratch.fast.cpu.program import MEMORY_COST, Program
+from dlscratch.fast.cpu.stage import Stage, is_at
+from dlscratch.fast.cpu.tensor import Layout, Tensor, offsets
+from dlscratch.layers import Affine, Relu
+from dlscratch.layers._protocol import Layer
+
+
+class DenseStage(Stage):
+    @classmethod
+    def match(cls, layers: Sequence[Layer]) -> int:
+        return 1 + is_at(layers, 1, Relu) if is_at(layers, 0, Affine) else 0
+
+    def accepts(self, layout: Layout) -> bool:
+        return True
+
+    def forward(self, program: Program, x: Tensor, train: bool) -> Tensor:
+        outputs = self.layer.W.shape[1]
+        self.relu = len(self.layers) == 2
+        self.out = Tensor(len(x), Layout.flat((outputs,)))
+        self.outputs = offsets((outputs, 1))
+
+        # Go through the inputs in the order in which they lie in memory, and W's rows to match.
+        positions = x.layout.positions()
+        order = np.argsort(positions)
+        self.x = Matrix(x.rows, Matrix.of(x.rows).rows, positions[order])
+        self.weight_rows = order * outputs
+        W = Matrix(self.parameter(program, "W"), self.weight_rows, self.outputs)
+        matmul(program, self._matrix(self.out), self.x, W, self.parameter(program, "b"), self.relu)
+        return self.out
+
+    def backward(self, program: Program, dout: Tensor, dx: Tensor | None) -> None:
+        if self.relu:
+            gated = dout.like()
+            for worker, rows in program.split(len(dout), MEMORY_COST * dout.layout.size):
+                copy_images(worker, gated.data[rows], dout.data[rows], gate=self.out.data[rows])
+            dout = gated
+        sum_rows(program, self.gradient(program, "b"), dout.rows)
+        dW = Matrix(self.gradient(program, "W"), self.weight_rows, self.outputs)
+        matmul(program, dW, self.x.T, self._matrix(dout))
+        if dx is not None:
+            rows = dx.layout.indices() * len(self.outputs)
+            W = Matrix(self.parameter(program, "W"), rows, self.outputs)
+            matmul(program, Matrix.of(dx.rows), self._matrix(dout), W.T)
+
+    def _matrix(self, out: Tensor) -> Matrix:
+        return Matrix.of(out.rows).part(columns=slice(len(self.outputs)))

@@ -1,0 +1,126 @@
+"""Activations and dropout.
+
+What makes it fast: one pass gives both the output and its slope, with a polynomial for exp, so
+the backward pass is a single multiplication.
+"""
+
+import numpy as np
+
+from dlscratch.backend import Array
+from dlscratch.fast.cpu.compiler import Floats, Ints, Kernel, inline
+from dlscratch.fast.cpu.machine import LANES
+from dlscratch.fast.cpu.primitives import at_least, exp_and_expm1
+from dlscratch.fast.cpu.program import MEMORY_COST, Program, floats, length
+from dlscratch.fast.cpu.stage import Stage
+from dlscratch.fast.cpu.tensor import Tensor
+from dlscratch.fast.cpu.vectors import Vector, load, splat, store, where
+from dlscratch.layers import Dropout, Elu, Gelu, LeakyRelu, Relu, Sigmoid, Tanh
+
+_ACTIVATIONS = (Relu, LeakyRelu, Sigmoid, Tanh, Elu, Gelu)
+_RELU, _LEAKY_RELU, _SIGMOID, _TANH, _ELU, _GELU = range(len(_ACTIVATIONS))
+
+
+@inline
+def _sigmoid(x: Vector) -> Vector:
+    small, _ = exp_and_expm1(where(x < 0, x, 0 - x))
+    return where(x < 0, small, 1) / (1 + small)
+
+
+@inline
+def _value_and_slope(kind: int, x: Vector, a: float, b: float) -> tuple[Vector, Vector]:
+    if kind == _RELU:
+        return at_least(splat(0), x), where(x > 0, 1, 0)
+    if kind == _LEAKY_RELU:
+        return where(x > 0, x, a * x), where(x > 0, 1, a)
+    if kind == _SIGMOID:
+        y = _sigmoid(x)
+        return y, y * (1 - y)
+    if kind == _TANH:
+        _, e = exp_and_expm1(where(x < 0, 2 * x, -2 * x))
+        y = where(x < 0, e, 0 - e) / (2 + e)
+        return y, 1 - y * y
+    if kind == _ELU:
+        e, e_less_one = exp_and_expm1(where(x > 0, 0, x))
+        return where(x > 0, x, a * e_less_one), where(x > 0, 1, a * e)
+    gate = _sigmoid(x * (a + b * x * x))
+    return x * gate, gate + x * gate * (1 - gate) * (a + 3 * b * x * x)
+
+
+@Kernel
+def _activate(y: Floats, slope: Floats, x: Floats, count: int, kind: int, settings: Floats) -> None:
+    a, b = settings[0], settings[1]
+    for i in range(0, count, LANES):
+        value, value_slope = _value_and_slope(kind, load(x, i), a, b)
+        store(y, i, value)
+        store(slope, i, value_slope)
+
+
+@Kernel
+def _multiply(out: Floats, a: Floats, b: Floats, count: int) -> None:
+    for i in range(0, count, LANES):
+        store(out, i, load(a, i) * load(b, i))
+
+
+@inline
+def _scramble(h: np.uint32) -> np.uint32:
+    h = np.uint32(np.uint32(h ^ (h >> 16)) * np.uint32(0x85EBCA6B))
+    h = np.uint32(np.uint32(h ^ (h >> 13)) * np.uint32(0xC2B2AE35))
+    return np.uint32(h ^ (h >> 16))
+
+
+@Kernel
+def _dropout_mask(
+    mask: Floats, indices: Ints, size: int, first: int, samples: int, values: int, draw: Ints
+) -> None:
+    key, threshold = np.uint32(draw[0]), np.uint32(draw[1])
+    for n in range(samples):
+        for i in range(size):
+            index = np.uint32((first + n) * values + indices[i])
+            mask[n * size + i] = _scramble(np.uint32(_scramble(index) ^ key)) >= threshold
+
+
+class _SlopeStage(Stage):
+    slope: Tensor
+
+    def backward(self, program: Program, dout: Tensor, dx: Tensor | None) -> None:
+        if dx is not None:
+            for worker, part in program.split(dx.flat.size, MEMORY_COST, unit=LANES):
+                factors = dout.flat[part], self.slope.flat[part]
+                worker.call(_multiply, dx.flat[part], *factors, length(part))
+
+
+class ActivationStage(_SlopeStage):
+    kinds = _ACTIVATIONS
+
+    def forward(self, program: Program, x: Tensor, train: bool) -> Tensor:
+        out, self.slope = x.like(), x.like()
+        kind = _ACTIVATIONS.index(type(self.layer))
+        alpha = getattr(self.layer, "alpha", 0)
+        settings = floats(Gelu._A, Gelu._B) if kind == _GELU else floats(alpha, 0)
+        for worker, part in program.split(x.flat.size, 2 * MEMORY_COST, unit=LANES):
+            arrays = out.flat[part], self.slope.flat[part], x.flat[part]
+            worker.call(_activate, *arrays, length(part), kind, settings)
+        return out
+
+
+class DropoutStage(_SlopeStage):
+    kinds = (Dropout,)
+
+    def forward(self, program: Program, x: Tensor, train: bool) -> Tensor:
+        out, self.slope = x.like(), x.like()
+        draw = np.zeros(2, np.int64)
+        if train:
+            program.before.append(lambda: self._next_draw(draw))
+        else:
+            self.slope.flat[:] = 1 - self.layer.dropout_ratio
+
+        size, values, indices = x.layout.size, x.textbook_view[0].size, x.layout.indices()
+        for worker, part in program.split(len(x), 2 * MEMORY_COST * size):
+            mask, samples = self.slope.rows[part], length(part)
+            if train:
+                worker.call(_dropout_mask, mask, indices, size, part.start, samples, values, draw)
+            worker.call(_multiply, out.rows[part], x.rows[part], mask, mask.size)
+        return out
+
+    def _next_draw(self, draw: Array) -> None:
+        draw[:] = self.layer._next_key(), self.layer._threshold()

@@ -1,0 +1,71 @@
+"""Working through a batch a few images at a time.
+
+What makes it fast: each core takes a group through all the steps of a stage while it is in the
+cache, with scratch images of its own, so the large intermediate arrays never exist.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from dlscratch.backend import Array
+from dlscratch.fast.cpu.machine import LANES
+from dlscratch.fast.cpu.primitives import copy_images
+from dlscratch.fast.cpu.program import Program, Worker, blocks, buffer, length
+from dlscratch.fast.cpu.stage import Stage
+from dlscratch.fast.cpu.tensor import Layout, Shape, Tensor
+
+GROUP_FLOATS = 16 * 1024  # 64 KiB, so that a group and its scratch share a second-level cache
+
+
+class ImageStage(Stage):
+    """A stage that needs channels last."""
+
+    def preferred_layout(self, shape: Shape) -> Layout:
+        return Layout.image(shape)
+
+    def accepts(self, layout: Layout) -> bool:
+        return layout.channels_last and layout.memory[2] % LANES == 0
+
+
+def image_groups(
+    program: Program, x: Tensor, work: int, group_size: int = 0
+) -> list[tuple[Worker, list[slice]]]:
+    """Start a phase, and give each worker its groups. `work` is the cost of one image."""
+    group_size = group_size or GROUP_FLOATS // x.layout.size
+    return [(worker, blocks(part, group_size)) for worker, part in program.split(len(x), work)]
+
+
+class Frame:
+    """Scratch images of size `extent`, which hold smaller ones `margin` from the top and left.
+
+    Where the two sizes are equal, nothing is copied: the images themselves are used.
+    """
+
+    def __init__(
+        self, groups: list[slice], memory: Shape, margin: int, extent: Shape, fill: float = 0
+    ) -> None:
+        H, W, channels = memory
+        self.inside = (slice(None), slice(margin, margin + H), slice(margin, margin + W))
+        extent = max(extent[0], margin + H), max(extent[1], margin + W)
+        self.is_needed = extent != (H, W)
+        self.scratch = buffer(max(map(length, groups)), *extent, channels)
+        if fill:
+            self.scratch[...] = fill
+
+    def around(self, worker: Worker, images: Array, gate: Array | None = None) -> Array:
+        """Return the images within the frame."""
+        if not self.is_needed and gate is None:
+            return images
+        framed = self.scratch[: len(images)]
+        copy_images(worker, framed[self.inside], images, gate)
+        return framed
+
+    @contextlib.contextmanager
+    def writing(self, worker: Worker, images: Array) -> Iterator[Array]:
+        """Yield framed images to write to. What lands inside the frame ends up in `images`."""
+        if not self.is_needed:
+            yield images
+            return
+        framed = self.scratch[: len(images)]
+        yield framed
+        copy_images(worker, images, framed[self.inside])

@@ -1,0 +1,149 @@
+"""Max, average and global average pooling.
+
+What makes it fast: a Vector of channels is pooled at once, and the backward pass needs only one
+byte for each output, which names the winning cell.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dlscratch.backend import Array
+from dlscratch.fast.cpu.compiler import Bytes, Floats, Ints, Kernel
+from dlscratch.fast.cpu.images import Frame, ImageStage, image_groups
+from dlscratch.fast.cpu.machine import LANES
+from dlscratch.fast.cpu.primitives import fill_zeros
+from dlscratch.fast.cpu.program import MEMORY_COST, Program, Worker, buffer
+from dlscratch.fast.cpu.tensor import Layout, Shape, Tensor, offsets, steps
+from dlscratch.fast.cpu.vectors import load, splat, store, where
+from dlscratch.layers import AveragePooling, GlobalAveragePooling, Pooling
+from dlscratch.layers._protocol import Layer
+from dlscratch.layers._windows import Windows
+
+_NO_WINNER = 255
+
+
+@Kernel
+def _max_pool(
+    out: Floats, winners: Bytes, x: Floats, corners: Ints, count: int, cells: Ints, size: int,
+    relu: int,
+) -> None:  # fmt: skip
+    for i in range(count):
+        best, winner = load(x, corners[i]), splat(0)
+        for cell in range(1, size):
+            value = load(x, corners[i] + cells[cell])
+            wins = (value > best) | (value != value)
+            best, winner = where(wins, value, best), where(wins, cell, winner)
+        if relu:  # the ReLU before the pooling passes no gradient where it gave 0
+            winner = where(best > 0, winner, _NO_WINNER)
+        store(out, i * LANES, best)
+        store(winners, i * LANES, winner)
+
+
+@Kernel
+def _max_unpool(
+    dout: Floats, winners: Bytes, dx: Floats, corners: Ints, count: int, cells: Ints, size: int,
+    overlap: int,
+) -> None:  # fmt: skip
+    for i in range(count):
+        gradient, winner = load(dout, i * LANES), load(winners, i * LANES)
+        for cell in range(size):
+            at = corners[i] + cells[cell]
+            share = gradient * where(winner == cell, 1, 0)
+            store(dx, at, share + load(dx, at) if overlap else share)
+
+
+@Kernel
+def _mean_pool(out: Floats, x: Floats, corners: Ints, count: int, cells: Ints, size: int) -> None:
+    for i in range(count):
+        sums = splat(0)
+        for cell in range(size):
+            sums += load(x, corners[i] + cells[cell])
+        store(out, i * LANES, sums / size)
+
+
+@Kernel
+def _mean_unpool(
+    dout: Floats, dx: Floats, corners: Ints, count: int, cells: Ints, size: int, overlap: int
+) -> None:
+    for i in range(count):
+        share = load(dout, i * LANES) / size
+        for cell in range(size):
+            at = corners[i] + cells[cell]
+            store(dx, at, share + load(dx, at) if overlap else share)
+
+
+def is_tunable_max_pool(layer: Layer) -> bool:
+    return type(layer) is Pooling and layer.pool_h * layer.pool_w <= _NO_WINNER
+
+
+class Pool:
+    """Pools groups of images, for a stage of its own or for the convolution before it."""
+
+    def __init__(self, layer: Layer, count: int, shape: Shape, after_relu: bool = False) -> None:
+        is_global = type(layer) is GlobalAveragePooling
+        window = (layer.pool_h, layer.pool_w, layer.stride, layer.pad) if not is_global else ()
+        self.windows = Windows("pooling", (count, *shape), *(window or (*shape[1:], 1, 0)))
+        pooled = (shape[0], self.windows.out_h, self.windows.out_w)
+        self.out = Tensor(count, Layout.flat(shape[:1]) if is_global else Layout.image(pooled))
+        self.is_max, self.after_relu = type(layer) is Pooling, after_relu
+        self.winners = buffer(count, self.out.layout.size, dtype=np.uint8)
+        self._tables: dict[tuple[Shape, Shape], tuple[Array, int, Array, int]] = {}
+
+    def forward(self, worker: Worker, group: slice, x: Array) -> None:
+        """x: the group's padded images, at the top left of (n, height, width, channels)"""
+        out, tables = self.out.data[group], self._tables_for(x)
+        if self.is_max:
+            worker.call(_max_pool, out, self.winners[group], x, *tables, self.after_relu)
+        else:
+            worker.call(_mean_pool, out, x, *tables)
+
+    def backward(self, worker: Worker, group: slice, dout: Tensor, dx: Array) -> None:
+        """dx: contiguous, and zero wherever no window reaches"""
+        overlap = self.windows.stride < max(self.windows.height, self.windows.width)
+        if overlap:
+            worker.call(fill_zeros, dx, dx.size)
+        tables = self._tables_for(dx)
+        if self.is_max:
+            worker.call(_max_unpool, dout.data[group], self.winners[group], dx, *tables, overlap)
+        else:
+            worker.call(_mean_unpool, dout.data[group], dx, *tables, overlap)
+
+    def _tables_for(self, x: Array) -> tuple[Array, int, Array, int]:
+        key = (x.shape, x.strides)
+        if key not in self._tables:
+            w, (image, row, pixel, _) = self.windows, steps(x)
+            places = (w.out_h, w.stride * row), (w.out_w, w.stride * pixel)
+            corners = offsets((len(x), image), *places, (x.shape[3] // LANES, LANES))
+            cells = offsets((w.height, row), (w.width, pixel))
+            self._tables[key] = corners, len(corners), cells, len(cells)
+        return self._tables[key]
+
+
+class PoolingStage(ImageStage):
+    kinds = (AveragePooling, GlobalAveragePooling)
+
+    @classmethod
+    def match(cls, layers: Sequence[Layer]) -> int:
+        return super().match(layers) or int(is_tunable_max_pool(layers[0]))
+
+    def forward(self, program: Program, x: Tensor, train: bool) -> Tensor:
+        self.pool = Pool(self.layer, len(x), x.shape)
+        for worker, groups in image_groups(program, x, MEMORY_COST * x.layout.size):
+            frame = self._frame(x, groups, fill=-np.inf if self.pool.is_max else 0)
+            for group in groups:
+                self.pool.forward(worker, group, frame.around(worker, x.data[group]))
+        return self.pool.out
+
+    def backward(self, program: Program, dout: Tensor, dx: Tensor | None) -> None:
+        if dx is None:
+            return
+        for worker, groups in image_groups(program, dx, MEMORY_COST * dx.layout.size):
+            frame = self._frame(dx, groups)
+            for group in groups:
+                with frame.writing(worker, dx.data[group]) as framed:
+                    self.pool.backward(worker, group, dout, framed)
+
+    def _frame(self, x: Tensor, groups: list[slice], fill: float = 0) -> Frame:
+        windows = self.pool.windows
+        return Frame(groups, x.layout.memory, windows.pad, windows.padded_shape[2:], fill)

@@ -1,0 +1,152 @@
+"""A Program: kernel calls that are written down once for a shape, then replayed at every step.
+
+What makes it fast: sharing out work, cutting it to fit the caches and allocating buffers all
+happen while the program is written. That code is ordinary Python, and costs nothing afterwards.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from dlscratch.backend import Array
+from dlscratch.fast.cpu import runner
+from dlscratch.fast.cpu.compiler import Kernel
+
+# Waking another core takes a few microseconds: about this many multiply-adds.
+_WORK_WORTH_A_CORE = 200_000
+MEMORY_COST = 16  # moving a float takes about as long as this many multiply-adds
+_CACHE_LINE = 64
+
+
+def buffer(*shape: int, dtype: DTypeLike = np.float32) -> Array:
+    """Return zeros that start on a cache line, so that no Vector straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + _CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % _CACHE_LINE
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def floats(*values: float) -> Array:
+    """Kernels take no float arguments, so such settings travel in a small array."""
+    return np.array(values, np.float32)
+
+
+def blocks(whole: slice, largest: int, unit: int = 1) -> list[slice]:
+    """Cut a range into even blocks of about `largest` or less, at multiples of `unit`."""
+    return _cut(whole, math.ceil(length(whole) / max(largest, unit)), unit)
+
+
+def length(part: slice) -> int:
+    return part.stop - part.start
+
+
+def _cut(whole: slice, count: int, unit: int) -> list[slice]:
+    units = math.ceil(length(whole) / unit)
+    edges = [min(whole.start + units * i // count * unit, whole.stop) for i in range(count + 1)]
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges) if stop > start]
+
+
+class Worker:
+    """The calls that one core makes, in order, during one phase."""
+
+    def __init__(self) -> None:
+        self.rows: list[list[int]] = []
+        self.arrays: list[Array] = []  # a row holds only addresses, so these keep the memory alive
+
+    def call(self, kernel: Kernel, *arguments: Any) -> None:
+        """Add a call. An array stands for the address of its first element."""
+        row = [kernel.address]
+        for argument, dtype in zip(arguments, kernel.dtypes, strict=True):
+            if dtype is None:
+                row.append(int(argument))
+            elif argument.dtype == dtype:
+                row.append(argument.ctypes.data)
+                self.arrays.append(argument)
+            else:
+                raise TypeError(f"{kernel.name} needs {dtype}, but was given {argument.dtype}")
+        self.rows.append(row + [0] * (runner.MAX_ARGUMENTS - len(arguments)))
+
+
+class Program:
+    """Phases that run one after another. Within a phase, the workers run side by side."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.before: list[Callable[[], Any]] = []  # Python to run around each replay
+        self.after: list[Callable[[], Any]] = []
+        self._phases: list[list[Worker]] = []
+        self._followed: list[_Followed] = []
+        self._tables: tuple[Array, Array] | None = None
+
+    def split(self, count: int, work: int, unit: int = 1) -> list[tuple[Worker, slice]]:
+        """Start a phase, and share `count` items among as many cores as the work can keep busy.
+
+        work: the cost of one item, in multiply-adds
+        """
+        cores = min(self.threads, max(count * work // _WORK_WORTH_A_CORE, 1))
+        parts = _cut(slice(0, count), cores, unit)
+        self._phases.append([Worker() for _ in parts])
+        return list(zip(self._phases[-1], parts, strict=True))
+
+    def alone(self) -> Worker:
+        """Start a phase for one core."""
+        return self.split(1, 0)[0][0]
+
+    def follow(self, fetch: Callable[[], Array]) -> Array:
+        """Return an array of the user's, flat. If it is replaced later, the calls use the new one."""
+        self._followed.append(_Followed(fetch))
+        return self._followed[-1].array.reshape(-1)
+
+    def run(self) -> None:
+        calls, phases = self._tables or self._assemble()
+        for followed in self._followed:
+            followed.refresh(calls)
+        for action in self.before:
+            action()
+        runner.run(calls, phases)
+        for action in self.after:
+            action()
+
+    def _assemble(self) -> tuple[Array, Array]:
+        rows = [row for worker in self._workers() for row in worker.rows]
+        calls = np.array(rows, np.int64).reshape(-1, runner.MAX_ARGUMENTS + 1)
+        phases = np.zeros((len(self._phases), self.threads + 2), np.int64)
+        start = 0
+        for phase, workers in zip(phases, self._phases, strict=True):
+            bounds = start + np.cumsum([0, *(len(worker.rows) for worker in workers)])
+            phase[: len(workers) + 2] = len(workers), *bounds
+            start = bounds[-1]
+        for worker in self._workers():
+            worker.rows.clear()
+        for followed in self._followed:
+            followed.locate(calls)
+        self._tables = calls, phases
+        return self._tables
+
+    def _workers(self) -> Iterator[Worker]:
+        return itertools.chain.from_iterable(self._phases)
+
+
+class _Followed:
+    """Keeps the addresses in a table of calls pointing at the current value of an attribute."""
+
+    def __init__(self, fetch: Callable[[], Array]) -> None:
+        self.fetch = fetch
+        self.array = np.require(fetch(), np.float32, ["C", "A"])
+
+    def locate(self, calls: Array) -> None:
+        offsets = calls.reshape(-1) - self.array.ctypes.data
+        self.places = np.flatnonzero((offsets >= 0) & (offsets < self.array.nbytes))
+        self.offsets = offsets[self.places]
+
+    def refresh(self, calls: Array) -> None:
+        current = self.fetch()
+        if current is not self.array:  # replaced, or in need of a contiguous copy each time
+            if current.shape != self.array.shape:
+                raise ValueError(f"an array changed from {self.array.shape} to {current.shape}")
+            self.array = np.require(current, np.float32, ["C", "A"])
+            calls.reshape(-1)[self.places] = self.array.ctypes.data + self.offsets

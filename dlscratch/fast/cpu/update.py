@@ -1,0 +1,149 @@
+"""The optimizers.
+
+What makes it fast: a parameter, its gradient and the optimizer's memory of it are read once and
+written once, with weight decay folded in, where NumPy makes a pass for every operation.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dlscratch.backend import Array
+from dlscratch.fast.cpu.compiler import Floats, Kernel, inline
+from dlscratch.fast.cpu.machine import LANES
+from dlscratch.fast.cpu.primitives import total
+from dlscratch.fast.cpu.program import MEMORY_COST, Program, buffer
+from dlscratch.fast.cpu.vectors import Vector, load, load_first, splat, sqrt, store, store_first
+from dlscratch.optimizers import SGD, AdaGrad, Adam, AdamW, Momentum, Nesterov, RMSprop, _memory
+
+_SGD, _MOMENTUM, _NESTEROV, _ADAGRAD, _RMSPROP, _ADAM = range(6)
+
+# For each optimizer: its rule, the dicts that it remembers, and (rate, a, b, shrink) for this step.
+_RULES: dict[type, tuple[int, str, Callable[[Any], tuple[float, ...]]]] = {
+    SGD: (_SGD, "", lambda o: (o.lr, 0, 0, 1)),
+    Momentum: (_MOMENTUM, "v", lambda o: (o.lr, o.momentum, 0, 1)),
+    Nesterov: (_NESTEROV, "v", lambda o: (o.lr, o.momentum, 0, 1)),
+    AdaGrad: (_ADAGRAD, "h", lambda o: (o.lr, 0, 0, 1)),
+    RMSprop: (_RMSPROP, "h", lambda o: (o.lr, 1 - o.decay_rate, 0, 1)),
+    Adam: (_ADAM, "mv", lambda o: (o._rate(), 1 - o.beta1, 1 - o.beta2, 1)),
+    AdamW: (
+        _ADAM,
+        "mv",
+        lambda o: (o._rate(), 1 - o.beta1, 1 - o.beta2, 1 - o.lr * o.weight_decay),
+    ),
+}
+
+
+@inline
+def _read(array: Floats, i: int, count: int) -> Vector:
+    return load(array, i) if count == LANES else load_first(array, i, count)
+
+
+@inline
+def _write(array: Floats, i: int, count: int, value: Vector) -> None:
+    if count == LANES:
+        store(array, i, value)
+    else:
+        store_first(array, i, value, count)
+
+
+@inline
+def _change(
+    rule: int, g: Vector, first: Floats, second: Floats, i: int, count: int, rate: float, a: float,
+    b: float,
+) -> Vector:  # fmt: skip
+    """Update the optimizer's memory, and return what is to be added to the parameter."""
+    if rule == _SGD:
+        return -rate * g
+    memory = _read(first, i, count)
+    if rule <= _NESTEROV:
+        memory = a * memory - rate * g
+        change = a * memory - rate * g if rule == _NESTEROV else memory
+    elif rule <= _RMSPROP:
+        memory += a * (g * g - memory) if rule == _RMSPROP else g * g
+        change = -rate * g / (sqrt(memory) + 1e-7)
+    else:
+        v = _read(second, i, count)
+        memory, v = memory + a * (g - memory), v + b * (g * g - v)
+        _write(second, i, count, v)
+        change = -rate * memory / (sqrt(v) + 1e-7)
+    _write(first, i, count, memory)
+    return change
+
+
+@Kernel
+def _update(
+    rule: int, p: Floats, g: Floats, first: Floats, second: Floats, size: int, settings: Floats,
+    decayed: int, penalty: Floats,
+) -> None:  # fmt: skip
+    rate, a, b, shrink, decay = settings[0], settings[1], settings[2], settings[3], settings[4]
+    squares = splat(0)
+    for i in range(0, size, LANES):
+        count = min(size - i, LANES)
+        value, gradient = _read(p, i, count), _read(g, i, count)
+        if decayed:
+            gradient += decay * value
+            squares += value * value
+        change = _change(rule, gradient, first, second, i, count, rate, a, b)
+        _write(p, i, count, shrink * value + change)
+    penalty[0] = 0.5 * decay * total(squares)
+
+
+def is_tunable_optimizer(optimizer: Any) -> bool:
+    return type(optimizer) in _RULES and "update" not in vars(optimizer)
+
+
+def is_writable_in_place(array: Array) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype == np.float32 and array.flags.carray
+
+
+class Update:
+    """One optimizer's step over all parameters. Its state stays in the optimizer object."""
+
+    def __init__(
+        self,
+        optimizer: Any,
+        params: Mapping[str, Array],
+        grads: Mapping[str, Array],
+        decayed: frozenset[str],
+        threads: int,
+    ) -> None:
+        self._optimizer, self._program = optimizer, Program(threads)
+        rule, memories, self._step_settings = _RULES[type(optimizer)]
+        self._settings = buffer(5)
+        self._penalties = buffer(len(params), threads)
+
+        sizes = np.array([p.size for p in params.values()])
+        starts = np.cumsum(sizes) - sizes
+        shares = self._program.split(int(sizes.sum()), MEMORY_COST * (1 + len(memories)), LANES)
+        for (name, p), start, penalties in zip(
+            params.items(), starts, self._penalties, strict=True
+        ):
+            fetches = [functools.partial(operator.getitem, params, name)]
+            fetches += [functools.partial(self._memory, kind, name, params) for kind in memories]
+            flat, *memory = (self._program.follow(fetch) for fetch in fetches)
+            arrays = [flat, grads[name].reshape(-1), *memory, flat, flat][:4]
+            for core, (worker, share) in enumerate(shares):
+                part = slice(max(share.start - start, 0), min(share.stop - start, p.size))
+                if part.stop > part.start:
+                    worker.call(
+                        _update, rule, *(array[part] for array in arrays), part.stop - part.start,
+                        self._settings, name in decayed, penalties[core:],
+                    )  # fmt: skip
+
+    def run(self, decay: float) -> Any:
+        """Take the step, and return the weight decay's share of the loss before it."""
+        self._optimizer.iter += 1
+        self._settings[:] = *self._step_settings(self._optimizer), decay
+        self._program.run()
+        return self._penalties.sum() if decay else 0
+
+    def _memory(self, kind: str, name: str, params: Mapping[str, Array]) -> Array:
+        store = getattr(self._optimizer, kind)
+        array = store.get(name)
+        if array is None or not is_writable_in_place(array) or array.shape != params[name].shape:
+            array = store[name] = np.array(_memory(store, name, params[name]), order="C")
+        return array

@@ -1,0 +1,201 @@
+"""A Vector type for Numba: LANES floats that live in registers and compute as one.
+
+What makes it fast: a compiler will vectorise a simple loop, but not hold a block of sums in
+registers across one. With this type a kernel says so itself, and LLVM picks the instructions for
+whichever CPU it finds. Vectors support + - * / and comparisons, with each other and with numbers.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from dlscratch.fast.cpu.machine import LANES
+
+Vector = Any  # for annotations
+
+_INT = ir.IntType(32)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INTS = ir.VectorType(_INT, LANES)
+_BYTES = ir.VectorType(ir.IntType(8), LANES)
+_FLAGS = ir.VectorType(ir.IntType(1), LANES)
+
+
+class _Lanes(types.Type):
+    def __init__(self, name: str, llvm_type: Any) -> None:
+        super().__init__(f"dlscratch.{name}{LANES}")
+        self.llvm_type = llvm_type
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+
+@register_model(_Lanes)
+class _InRegisters(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: _Lanes) -> None:
+        super().__init__(manager, lanes, lanes.llvm_type)
+
+
+_vector, _mask = _Lanes("Vector", _FLOATS), _Lanes("Mask", _FLAGS)
+
+
+def _repeat(builder: Any, value: Any) -> Any:
+    lanes = ir.Constant(ir.VectorType(value.type, LANES), ir.Undefined)
+    first = builder.insert_element(lanes, value, _INT(0))
+    return builder.shuffle_vector(first, lanes, ir.Constant(_INTS, None))
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    if kind == _vector:
+        return value
+    return _repeat(builder, context.cast(builder, value, kind, types.float32))
+
+
+def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """Make Numba code from `emit(builder, *vectors)`, with plain numbers filling every lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lanes = [
+            value if kind == _mask else _as_vector(context, builder, value, kind)
+            for value, kind in zip(values, signature.args, strict=True)
+        ]
+        return emit(builder, *lanes)
+
+    return generate
+
+
+def _define_operator(operation: Any, result: _Lanes, emit: Callable[..., Any]) -> None:
+    def typer(a: Any, b: Any) -> _Lanes | None:
+        return result if isinstance(a, _Lanes) or isinstance(b, _Lanes) else None
+
+    type_callable(operation)(lambda context: typer)
+    for kinds in ((_Lanes, _Lanes), (_Lanes, types.Number), (types.Number, _Lanes)):
+        lower_builtin(operation, *kinds)(_lanewise(emit))
+
+
+def _arithmetic(instruction: str, builder: Any, a: Any, b: Any) -> Any:
+    # "contract" lets a * b + c become one instruction. NaN and infinity keep their meaning.
+    return getattr(builder, instruction)(a, b, flags=["contract"])
+
+
+for _name, _instruction in dict(add="fadd", sub="fsub", mul="fmul", truediv="fdiv").items():
+    for _operation in (getattr(operator, _name), getattr(operator, f"i{_name}")):
+        _define_operator(_operation, _vector, functools.partial(_arithmetic, _instruction))
+_define_operator(operator.gt, _mask, lambda builder, a, b: builder.fcmp_ordered(">", a, b))
+_define_operator(operator.lt, _mask, lambda builder, a, b: builder.fcmp_ordered("<", a, b))
+_define_operator(operator.eq, _mask, lambda builder, a, b: builder.fcmp_ordered("==", a, b))
+_define_operator(operator.ne, _mask, lambda builder, a, b: builder.fcmp_unordered("!=", a, b))
+_define_operator(operator.or_, _mask, lambda builder, a, b: builder.or_(a, b))
+
+
+def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def address(builder: Any, pointer: Any, index: Any, lanes: Any = _FLOATS) -> Any:
+    return builder.bitcast(builder.gep(pointer, [index]), lanes.as_pointer())
+
+
+@intrinsic
+def splat(_: Any, number: Any) -> Any:
+    """splat(x): a Vector with x in every lane."""
+    return _vector(number), _lanewise(lambda builder, lanes: lanes)
+
+
+@intrinsic
+def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
+    """where(mask, a, b), as in NumPy."""
+    return _vector(mask, a, b), _lanewise(lambda builder, *lanes: builder.select(*lanes))
+
+
+@intrinsic
+def sqrt(_: Any, x: Any) -> Any:
+    def emit(builder: Any, lanes: Any) -> Any:
+        return call_llvm(builder, f"llvm.sqrt.v{LANES}f32", _FLOATS, lanes)
+
+    return _vector(x), _lanewise(emit)
+
+
+@intrinsic
+def power_of_two(_: Any, n: Any) -> Any:
+    """power_of_two(n): 2^n for whole n from -126 to 127, and 0 for -127, written as float bits."""
+
+    def emit(builder: Any, lanes: Any) -> Any:
+        # Adding 2^23 leaves the integer in the low bits, without a conversion that NaN would upset.
+        biased = builder.bitcast(builder.fadd(lanes, _FLOATS([2.0**23 + 127] * LANES)), _INTS)
+        return builder.bitcast(builder.shl(biased, _INTS([23] * LANES)), _FLOATS)
+
+    return _vector(n), _lanewise(emit)
+
+
+@intrinsic
+def lane(_: Any, x: Any, index: Any) -> Any:
+    """lane(x, i): one float of a Vector."""
+    return types.float32(x, types.int64), lambda c, builder, s, v: builder.extract_element(*v)
+
+
+@intrinsic
+def shifted(_: Any, pointer: Any, offset: Any) -> Any:
+    """shifted(p, i): the pointer to p[i]."""
+    return pointer(pointer, types.int64), lambda c, builder, s, v: builder.gep(v[0], [v[1]])
+
+
+@intrinsic
+def load(_: Any, pointer: Any, index: Any) -> Any:
+    """load(p, i): the Vector p[i : i + LANES], from floats or from bytes."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if pointer.dtype == types.float32:
+            return builder.load(address(builder, *values), align=4)
+        return builder.uitofp(builder.load(address(builder, *values, _BYTES), align=1), _FLOATS)
+
+    return _vector(pointer, types.int64), generate
+
+
+@intrinsic
+def store(_: Any, pointer: Any, index: Any, x: Any) -> Any:
+    """store(p, i, x): p[i : i + LANES] = x, as floats or as bytes."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        if pointer.dtype == types.float32:
+            builder.store(values[2], address(builder, *values[:2]), align=4)
+        else:
+            small = builder.trunc(builder.fptosi(values[2], _INTS), _BYTES)
+            builder.store(small, address(builder, *values[:2], _BYTES), align=1)
+
+    return types.void(pointer, types.int64, _vector), generate
+
+
+def _first(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", _INTS(list(range(LANES))), _repeat(builder, count))
+
+
+@intrinsic
+def load_first(_: Any, pointer: Any, index: Any, count: Any) -> Any:
+    """load_first(p, i, n): p[i : i + n], then zeros. Memory beyond that is not touched."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        source, mask = address(builder, *values[:2]), _first(builder, values[2])
+        name = f"llvm.masked.load.v{LANES}f32.p0v{LANES}f32"
+        return call_llvm(builder, name, _FLOATS, source, _INT(4), mask, _FLOATS(None))
+
+    return _vector(pointer, types.int64, types.int32), generate
+
+
+@intrinsic
+def store_first(_: Any, pointer: Any, index: Any, x: Any, count: Any) -> Any:
+    """store_first(p, i, x, n): p[i : i + n] = the first n lanes of x."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        target, mask = address(builder, *values[:2]), _first(builder, values[3])
+        name = f"llvm.masked.store.v{LANES}f32.p0v{LANES}f32"
+        call_llvm(builder, name, ir.VoidType(), values[2], target, _INT(4), mask)
+
+    return types.void(pointer, types.int64, _vector, types.int32), generate

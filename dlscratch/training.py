@@ -1,0 +1,247 @@
+"""The training loop."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from tqdm.auto import tqdm
+
+from dlscratch import _labels, optimizers
+from dlscratch._arrays import as_array, place, whole_number
+from dlscratch.backend import Array, _working_on, device_of, to_device, to_numpy
+from dlscratch.config import _new_generator
+from dlscratch.fast import accelerate
+from dlscratch.fast._plan import is_plain_network
+from dlscratch.layers import SigmoidWithLoss, SoftmaxWithLoss
+from dlscratch.network import Network, _in_batches
+from dlscratch.schedules import Schedule
+
+__all__ = ["DivergedError", "Trainer"]
+
+_STEPS_BETWEEN_READS = 100  # reading a loss makes a GPU wait, so losses are read in bunches
+_EVALUATION_BATCH = 100
+
+
+class DivergedError(FloatingPointError):
+    """The loss or a parameter became NaN or infinite."""
+
+
+class Trainer:
+    """Trains on mini-batches, each sample once an epoch, and evaluates after every epoch.
+
+    network: a Network, or any object with `params`, `gradient`, `loss` and `accuracy`
+    optimizer: a name from dlscratch.optimizers in any case, or an object with `update`
+    optimizer_param: keyword arguments for a named optimizer, such as {"lr": 0.01}
+    evaluate_sample_num_per_epoch: evaluate on only the first so many samples of each set
+    schedule: a function from dlscratch.schedules, which scales the optimizer's `lr`
+    augment: a function that returns a changed copy of each training batch
+    max_grad_norm: clip the gradients to this joint norm
+
+    The results are `train_loss_list` (each step), and `train_acc_list`, `test_acc_list` and
+    `test_loss_list` (each epoch). A regression has no accuracies, and only a Network has the last.
+    """
+
+    def __init__(
+        self,
+        network: Any,
+        x_train: ArrayLike,
+        t_train: ArrayLike,
+        x_test: ArrayLike,
+        t_test: ArrayLike,
+        epochs: int = 20,
+        mini_batch_size: int = 100,
+        optimizer: Any = "SGD",
+        optimizer_param: Mapping[str, Any] | None = None,
+        evaluate_sample_num_per_epoch: int | None = None,
+        verbose: bool = True,
+        *,
+        schedule: Schedule | None = None,
+        augment: Callable[[Array], Array] | None = None,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        self.network, self.plan = network, accelerate(network)
+        self.epochs = whole_number("epochs", epochs)
+        self.batch_size = whole_number("mini_batch_size", mini_batch_size)
+        self.optimizer = _optimizer(optimizer, optimizer_param)
+        if evaluate_sample_num_per_epoch is not None:
+            whole_number("evaluate_sample_num_per_epoch", evaluate_sample_num_per_epoch)
+        self.evaluate_sample_num_per_epoch, self.verbose = evaluate_sample_num_per_epoch, verbose
+        self.schedule, self.augment, self.max_grad_norm = schedule, augment, max_grad_norm
+
+        self._device = device_of(next(iter(network.params.values()), None))
+        with _working_on(self._device):
+            self.x_train, self.t_train = self._resident("train", x_train, t_train)
+            self.x_test, self.t_test = self._resident("test", x_test, t_test)
+            self._classifies = self._check_targets(self.x_train, self.t_train)
+            self._classifies &= self._check_targets(self.x_test, self.t_test)
+
+        self.iter_per_epoch = math.ceil(len(self.x_train) / self.batch_size)
+        self.current_iter = self.current_epoch = 0
+        self.train_acc_list: list[float] = []
+        self.test_acc_list: list[float] = []
+        self.test_loss_list: list[float] = []
+        self._losses: list[float] = []
+        self._unread_losses: list[Array] = []
+        self._rng = _new_generator()
+
+    @property
+    def max_iter(self) -> int:
+        return self.epochs * self.iter_per_epoch
+
+    @property
+    def train_loss_list(self) -> list[float]:
+        self._read_losses()
+        return self._losses
+
+    def train(self) -> None:
+        """Take all the steps that remain."""
+        steps = range(self.current_iter, self.max_iter)
+        # No bar in a log file (disable=None), where each redraw would be another line.
+        bar = tqdm(
+            initial=steps.start, total=steps.stop, unit="step", leave=False,
+            disable=None if self.verbose else True,
+        )  # fmt: skip
+        with bar:
+            for _ in steps:
+                self.train_step()
+                if not self._unread_losses:
+                    bar.set_description(f"loss {np.mean(self._losses[-50:]):.4f}", refresh=False)
+                bar.update()
+
+    def train_step(self) -> None:
+        """Train on the next mini-batch, and evaluate if it ends an epoch."""
+        start = self.current_iter % self.iter_per_epoch * self.batch_size
+        if start == 0:
+            self._order = to_device(self._rng.permutation(len(self.x_train)), self._device)
+
+        # NumPy's warnings about overflow would only bury the clearer error that follows them.
+        with _working_on(self._device), _labels.trusted(), np.errstate(all="ignore"):
+            picked = self._order[start : start + self.batch_size]
+            x, t = self.x_train[picked], self.t_train[picked]
+            if self.augment is not None:
+                x = self.augment(x)
+            with self._scheduled_rate():
+                self._unread_losses.append(self.plan.step(x, t, self.optimizer, self.max_grad_norm))
+            self.current_iter += 1
+
+            if self.current_iter % self.iter_per_epoch == 0:
+                self._end_epoch()
+            elif len(self._unread_losses) == _STEPS_BETWEEN_READS:
+                self._check_losses()
+
+    @contextlib.contextmanager
+    def _scheduled_rate(self) -> Iterator[None]:
+        if self.schedule is None:
+            yield
+            return
+        base = self.optimizer.lr
+        self.optimizer.lr = base * self.schedule(min(self.current_iter / self.max_iter, 1))
+        try:
+            yield
+        finally:
+            self.optimizer.lr = base
+
+    def _read_losses(self) -> None:
+        if self._unread_losses:
+            with _working_on(self._device):
+                self._losses += to_numpy(np.stack(self._unread_losses)).ravel().tolist()
+            self._unread_losses.clear()
+
+    def _check_losses(self) -> None:
+        recent = np.array(self.train_loss_list[-self.iter_per_epoch :])
+        if not np.isfinite(recent).all():
+            step = int(np.argmin(np.isfinite(self._losses)))
+            raise self._diverged(f"the loss became {self._losses[step]} at step {step + 1}")
+
+    def _diverged(self, what: str) -> DivergedError:
+        rate = f" than {self.optimizer.lr:g}" if hasattr(self.optimizer, "lr") else ""
+        return DivergedError(
+            f"training stopped because {what}; try a lower learning rate{rate}, "
+            "smaller initial weights, or inputs scaled to about 1"
+        )
+
+    def _end_epoch(self) -> None:
+        self._check_losses()
+        for name, p in self.network.params.items():
+            if not np.isfinite(p).all():
+                raise self._diverged(f"{name} is not finite after step {self.current_iter}")
+        self.current_epoch += 1
+
+        some = slice(self.evaluate_sample_num_per_epoch)
+        report = {"train loss": np.mean(self._losses[-self.iter_per_epoch :])}
+        x, t = self.x_test[some], self.t_test[some]
+        if is_plain_network(self.network):  # one pass then gives both loss and accuracy
+            scores = _in_batches(self.plan.predict, x, _EVALUATION_BATCH)
+            self.test_loss_list.append(float(self.network._loss_of(scores, t)))
+            report["test loss"] = self.test_loss_list[-1]
+        if self._classifies:
+            if is_plain_network(self.network):
+                self.test_acc_list.append(self.network._accuracy_of(scores, t))
+            else:
+                self.test_acc_list.append(float(self.network.accuracy(x, t)))
+            x, t = self.x_train[some], self.t_train[some]
+            self.train_acc_list.append(float(self.plan.accuracy(x, t)))
+            report["train accuracy"] = self.train_acc_list[-1]
+            report["test accuracy"] = self.test_acc_list[-1]
+        if self.verbose:
+            figures = "  ".join(f"{name} {value:.4f}" for name, value in report.items())
+            tqdm.write(f"epoch {self.current_epoch}/{self.epochs}  {figures}")
+
+    def _resident(self, name: str, x: ArrayLike, t: ArrayLike) -> tuple[Array, Array]:
+        """Check one set of data, and put it on the network's device for good."""
+        x, t = as_array(x), as_array(t)
+        if x.ndim == 0 or len(x) == 0 or x.shape[:1] != t.shape[:1]:
+            raise ValueError(
+                f"x_{name} has shape {x.shape} and t_{name} has shape {t.shape}; "
+                "they need the same number of samples, at least one, on their first axis"
+            )
+        for label, values in ((f"x_{name}", x), (f"t_{name}", t)):
+            if values.dtype.kind not in "biuf":
+                raise TypeError(f"{label} must hold numbers, but its type is {values.dtype}")
+            with _working_on(device_of(values)):
+                if values.dtype.kind == "f" and not np.isfinite(values.max() - values.min()):
+                    raise ValueError(f"{label} holds NaN or infinite values")
+        if isinstance(self.network, Network) and x.dtype.kind == "f":
+            x = place(x, self._device, self.network.dtype)
+        return to_device(x, self._device), to_device(t, self._device)
+
+    def _check_targets(self, x: Array, t: Array) -> bool:
+        """Check every target once, so that the steps need not. Return whether they are classes."""
+        if not isinstance(self.network, Network):
+            # Only its own loss knows the valid range, so show it the lowest and highest targets.
+            rows = t.reshape(len(t), -1)
+            extremes = np.stack([rows.min(axis=1).argmin(), rows.max(axis=1).argmax()])
+            copy.deepcopy(self.network).loss(x[extremes], t[extremes])
+            return hasattr(self.network, "accuracy")
+
+        net = self.network
+        sample = net.predict(x[:1])
+        scores = np.broadcast_to(sample, (len(t), *sample.shape[1:]))
+        with np.errstate(all="ignore"):
+            net.last_layer.forward(scores, t)
+        if isinstance(net.last_layer, SoftmaxWithLoss | SigmoidWithLoss):
+            return True
+        try:
+            net._accuracy_of(scores, t)
+        except _labels.LabelError:
+            return False
+        return True
+
+
+def _optimizer(optimizer: Any, settings: Mapping[str, Any] | None) -> Any:
+    if isinstance(optimizer, str):
+        named = {name.lower(): name for name in optimizers.__all__ if name[0].isupper()}
+        if optimizer.lower() not in named:
+            raise ValueError(f"unknown optimizer {optimizer!r}; use {', '.join(named.values())}")
+        optimizer = getattr(optimizers, named[optimizer.lower()])
+    if isinstance(optimizer, type):
+        return optimizer(**(settings or {}))
+    if not hasattr(optimizer, "update"):
+        raise TypeError(f"an optimizer needs update(params, grads), and {optimizer!r} has none")
+    if settings:
+        raise ValueError("optimizer_param is for a named optimizer; this one is already made")
+    return optimizer
