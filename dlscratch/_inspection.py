@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dlscratch._parameters import Inventory, attributes_of
+from dlscratch._parameters import Inventory, attributes_of, walk
 from dlscratch.backend import Array
 from dlscratch.layers import Dropout
 from dlscratch.layers._protocol import Layer, run_forward
@@ -24,9 +24,11 @@ def repeatable(owners: Iterable[Any], device: str) -> Iterator[Reset]:
 
     Afterwards the global generators are as they were, so training goes on as if nothing had run.
     """
+    owners = list(owners)
+    has_user_code = any(not type(owner).__module__.startswith("dlscratch.") for owner in owners)
     with contextlib.ExitStack() as stack:
         resets = [_reset_of(np.random), _reset_of(random)]
-        if device != "cpu":
+        if device != "cpu" and has_user_code:
             # CuPy's state cannot be read, so its generator is set aside for a seeded one.
             gpu_random = sys.modules["cupy"].random
             stack.callback(gpu_random.set_random_state, gpu_random.get_random_state())
@@ -45,11 +47,13 @@ def repeatable(owners: Iterable[Any], device: str) -> Iterator[Reset]:
 
 
 def _own_resets(owner: Any) -> Iterator[Reset]:
-    if isinstance(owner, Dropout):  # back to the latest mask, if there has been one
-        yield functools.partial(setattr, owner, "calls", max(owner.calls - 1, 0))
-    for value in attributes_of(owner).values():
+    for name, value in attributes_of(owner).items():
         if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
             yield _reset_of(value)
+        elif type(value) is int:  # perhaps a count of calls, from which a mask is derived
+            yield functools.partial(object.__setattr__, owner, name, value)
+    if isinstance(owner, Dropout):  # back to the latest mask, if there has been one
+        yield functools.partial(setattr, owner, "calls", max(owner.calls - 1, 0))
 
 
 def _reset_of(generator: Any) -> Reset:
@@ -64,8 +68,9 @@ def _reset_of(generator: Any) -> Reset:
 def summary_table(layers: Mapping[str, Layer], inventory: Inventory, x: Array, device: str) -> str:
     """Pass `x` through copies of the layers, and list what each gives and holds."""
     rows = [("layer", "type", "output", "parameters"), ("input", "", str(x.shape[1:]), "")]
-    with repeatable([], device):
-        for name, layer in copy.deepcopy(layers).items():
+    layers = copy.deepcopy(layers)
+    with repeatable((layer for _, layer in walk(layers)), device):
+        for name, layer in layers.items():
             x = run_forward(layer, x, train_flg=False)
             size = sum(
                 slot.value.size

@@ -203,7 +203,7 @@ class Trainer:
             if values.dtype.kind not in "biuf":
                 raise TypeError(f"{label} must hold numbers, but its type is {values.dtype}")
             with _working_on(device_of(values)):
-                if values.dtype.kind == "f" and not np.isfinite(values.max() - values.min()):
+                if not (np.isfinite(values.min()) and np.isfinite(values.max())):
                     raise ValueError(f"{label} holds NaN or infinite values")
         if isinstance(self.network, Network) and x.dtype.kind == "f":
             x = place(x, self._device, self.network.dtype)

@@ -101,7 +101,8 @@ class Plan:
         """Say which code runs each layer, or why the textbook code runs them all."""
         if tuned := self._tuned_network():
             threads, lanes = tuned.kernels.thread_count(), tuned.kernels.LANES
-            return f"tuned CPU kernels ({threads} threads, {lanes} floats wide)\n{tuned.explain()}"
+            cores = f"{threads} thread{'s' * (threads > 1)}"
+            return f"tuned CPU kernels ({cores}, {lanes} floats wide)\n{tuned.explain()}"
         return f"textbook code: {self._obstacle()}"
 
     def _tuned_network(self) -> TunedNetwork | None:

@@ -34,4 +34,7 @@ def takes_mode(method: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _has_train_flg(function: Any) -> bool:
-    return "train_flg" in inspect.signature(function).parameters
+    try:
+        return "train_flg" in inspect.signature(function).parameters
+    except ValueError:  # a built-in function need not have a signature
+        return False

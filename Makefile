@@ -1,0 +1,27 @@
+# Each target makes .venv and installs what it needs. Pass options as: make run ARGS="--quick"
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint bench
+
+run: .venv/fast.installed
+	$(BIN)/python chapters/ch07_cnn.py $(ARGS)
+
+test: .venv/dev.installed
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/peers.installed
+	$(BIN)/python -m benchmarks --chart docs/images/speed.png $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml setup.cfg | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable ".[fast,$*]"
+	touch $@

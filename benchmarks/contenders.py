@@ -1,0 +1,72 @@
+"""Who is timed, and the interface that they share."""
+
+import importlib
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from benchmarks.workloads import Workload
+from dlscratch import Network, accelerate, optimizers
+from dlscratch.backend import Array
+
+# In its first step, this makes a peer's Adam equal to the book's, so results can be compared.
+PEER_ADAM_EPS = 1e-7 / (1 - 0.999) ** 0.5
+
+# glibc hands large blocks back to the system at every step, and pays page faults to get them again.
+_KEEP_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
+
+
+class Model(Protocol):
+    def prepare(self, x: Array, t: Array) -> tuple[Any, Any]:
+        """Convert data to the contender's own arrays. This is not timed for steps or inference."""
+
+    def step(self, x: Any, t: Any, lr: float) -> Any:
+        """Train on one batch, and wait until that is done."""
+
+    def predict(self, x: Any) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Contender:
+    package: str
+    module: str
+    options: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def model(self, net: Network, workload: Workload) -> Model:
+        module = importlib.import_module(f"benchmarks.{self.module}")
+        return module.Implementation(net, workload, **self.options)
+
+
+class Implementation:
+    def __init__(self, net: Network, workload: Workload, kernels: str) -> None:
+        self.plan = accelerate(net, kernels)
+        self.optimizer = getattr(optimizers, workload.optimizer)()
+
+    def prepare(self, x: Array, t: Array) -> tuple[Array, Array]:
+        return x, t
+
+    def step(self, x: Array, t: Array, lr: float) -> Array:
+        self.optimizer.lr = lr
+        return self.plan.step(x, t, self.optimizer)
+
+    def predict(self, x: Array) -> Array:
+        return self.plan.predict(x)
+
+
+TUNED, TEXTBOOK = "dlscratch, tuned", "dlscratch, textbook"
+CONTENDERS = {
+    TUNED: Contender("dlscratch", "contenders", {"kernels": "always"}),
+    TEXTBOOK: Contender("dlscratch", "contenders", {"kernels": "never"}),
+    "PyTorch, as usually written": Contender("torch", "peer_torch"),
+    "PyTorch, channels-last + fused": Contender("torch", "peer_torch", {"tuned": True}),
+    "PyTorch, the same + malloc tuned": Contender(
+        "torch", "peer_torch", {"tuned": True}, _KEEP_PAGES
+    ),
+    "torch.compile, with all of that": Contender(
+        "torch",
+        "peer_torch",
+        {"tuned": True, "compiled": True},
+        _KEEP_PAGES | {"TORCHINDUCTOR_FREEZING": "1"},
+    ),
+    "JAX jit, malloc tuned": Contender("jax", "peer_jax", environment=_KEEP_PAGES),
+}

@@ -1,0 +1,104 @@
+"""Running the contenders of a workload in alternating rounds."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.contenders import CONTENDERS, TEXTBOOK
+from benchmarks.workloads import RACE_GOAL
+
+_PAUSE = 0.25  # for the last contender's idle threads to stop spinning
+_TOLERANCE = 0.02  # Adam's first step is nearly sign(g), which magnifies rounding
+
+
+@dataclass
+class Result:
+    rounds: list[float] = field(default_factory=list)  # the median seconds of each
+    megabytes: float = 0
+    setup: float | None = None  # seconds to import, compile with an empty cache, and check
+    accuracy: float | None = None
+
+    @property
+    def median(self) -> float:
+        return float(np.median(self.rounds))
+
+
+def measure(workload: str, names: list[str], rounds: int, seconds: float) -> dict[str, Result]:
+    """Keep a process for each contender, and let one at a time work for `seconds`."""
+    with contextlib.ExitStack() as stack:
+        cache = stack.enter_context(tempfile.TemporaryDirectory())
+        processes, results, outputs = {}, {}, {}
+        for name in dict.fromkeys([*names, TEXTBOOK]):
+            processes[name] = stack.enter_context(_start(workload, name, cache))
+            ready = _read(processes[name], name)
+            results[name], outputs[name] = Result(setup=ready["setup"]), np.array(ready["result"])
+        for name in names:
+            check_result(name, outputs[name], outputs[TEXTBOOK])
+
+        for _ in range(rounds):
+            for name in names:
+                time.sleep(_PAUSE)
+                print(seconds, file=processes[name].stdin, flush=True)
+                answer = _read(processes[name], name)
+                results[name].rounds.append(float(np.median(answer["times"])))
+                results[name].megabytes = answer["megabytes"]
+    return {name: results[name] for name in names}
+
+
+def measure_race(workload: str, names: list[str], rounds: int) -> dict[str, Result]:
+    """Time whole processes. A first run of each, not counted, fills its compiler's cache."""
+    results = {name: Result() for name in names}
+    with tempfile.TemporaryDirectory() as cache:
+        for is_counted in [False] + [True] * rounds:
+            for name, result in results.items():
+                start = time.perf_counter()
+                with _start(workload, name, cache) as process:
+                    answer = _read(process, name)
+                    if is_counted:
+                        result.rounds.append(time.perf_counter() - start)
+                result.accuracy, result.megabytes = answer["accuracy"], answer["megabytes"]
+                if answer["accuracy"] < RACE_GOAL:
+                    raise SystemExit(f"{name} reached only {answer['accuracy']:.2%}")
+    return results
+
+
+def check_result(name: str, result: Any, textbook: Any) -> None:
+    error = np.linalg.norm(result - textbook) / np.linalg.norm(textbook)
+    if not error < _TOLERANCE:
+        raise SystemExit(f"{name} differs from the textbook result by {error:.1%}; not timing it")
+
+
+def peak_gflops() -> float:
+    """The best rate of NumPy's large float32 product: a practical ceiling for this machine."""
+    code = (
+        "import numpy, timeit; a = numpy.ones((2048, 2048), 'float32');"
+        "print(2 * 2048**3 / min(timeit.repeat(lambda: a @ a, number=1, repeat=10)) / 1e9)"
+    )
+    return float(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def _start(workload: str, name: str, cache: str) -> subprocess.Popen[str]:
+    caches = {"NUMBA_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
+    return subprocess.Popen(
+        [sys.executable, "-m", "benchmarks.worker", workload, name],
+        cwd=Path(__file__).parent.parent,
+        env=os.environ | caches | CONTENDERS[name].environment | {"DLSCRATCH_DEVICE": "cpu"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def _read(process: Any, name: str) -> dict[str, Any]:
+    if line := process.stdout.readline():
+        return json.loads(line)
+    raise SystemExit(f"{name} stopped; its error is above. Leave it out with --skip")

@@ -1,0 +1,90 @@
+"""A dlscratch network, rebuilt in JAX: channels last, and the whole step under one `jit`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.workloads import Workload
+from dlscratch import Network, layers
+from dlscratch.backend import Array
+
+
+class Implementation:
+    def __init__(self, net: Network, workload: Workload) -> None:
+        self.layers, self.is_adam = list(net.layers.values()), workload.optimizer == "Adam"
+        params = [_arrays(layer, "param_names") for layer in self.layers]
+        statistics = [_arrays(layer, "state_names") for layer in self.layers]
+        moments = [jax.tree.map(jnp.zeros_like, params) for _ in range(2 * self.is_adam)]
+        self.state = (params, statistics, moments, jnp.int32(0))
+        self._step = jax.jit(self._update, donate_argnums=0)
+        self._predict = jax.jit(lambda params, stats, x: self._forward(params, stats, x, None)[0])
+
+    def prepare(self, x: Array, t: Array) -> tuple[Any, Any]:
+        return jnp.asarray(x.transpose(0, 2, 3, 1) if x.ndim == 4 else x), jnp.asarray(t)
+
+    def step(self, x: Any, t: Any, lr: float) -> Any:
+        self.state, loss = self._step(self.state, x, t, lr)
+        return loss.block_until_ready()
+
+    def predict(self, x: Any) -> Array:
+        return np.asarray(self._predict(*self.state[:2], x))
+
+    def _update(self, state: Any, x: Any, t: Any, lr: float) -> Any:
+        params, statistics, moments, count = state
+        count += 1
+
+        def loss_of(params: Any) -> Any:
+            scores, new_statistics = self._forward(params, statistics, x, jax.random.key(count))
+            picked = jax.nn.one_hot(t, scores.shape[1]) * jax.nn.log_softmax(scores)
+            return -picked.sum() / len(t), new_statistics
+
+        (loss, statistics), change = jax.value_and_grad(loss_of, has_aux=True)(params)
+        if self.is_adam:
+            m = jax.tree.map(lambda m, g: m + 0.1 * (g - m), moments[0], change)
+            v = jax.tree.map(lambda v, g: v + 0.001 * (g * g - v), moments[1], change)
+            correction = jnp.sqrt(1 - 0.999**count) / (1 - 0.9**count)
+            change = jax.tree.map(lambda m, v: correction * m / (jnp.sqrt(v) + 1e-7), m, v)
+            moments = [m, v]
+        params = jax.tree.map(lambda p, d: p - lr * d, params, change)
+        return (params, statistics, moments, count), loss
+
+    def _forward(self, params: Any, statistics: Any, x: Any, key: Any) -> Any:
+        """Trains if there is a random `key`."""
+        statistics = list(statistics)
+        for i, (layer, p) in enumerate(zip(self.layers, params, strict=True)):
+            match layer:
+                case layers.Convolution():
+                    geometry = (layer.stride,) * 2, [(layer.pad, layer.pad)] * 2
+                    order = ("NHWC", "HWIO", "NHWC")
+                    x = jax.lax.conv_general_dilated(x, p[0], *geometry, dimension_numbers=order)
+                    x += p[1]
+                case layers.Affine():
+                    x = x.transpose(0, 3, 1, 2) if x.ndim == 4 else x
+                    x = x.reshape(len(x), -1) @ p[0] + p[1]
+                case layers.BatchNormalization():
+                    mean, var = statistics[i]
+                    if key is not None:
+                        axes = tuple(range(x.ndim - 1))
+                        old, (mean, var) = (mean, var), (x.mean(axes), x.var(axes))
+                        statistics[i] = [0.9 * old[0] + 0.1 * mean, 0.9 * old[1] + 0.1 * var]
+                    x = (x - mean) * (p[0] * jax.lax.rsqrt(var + layer.eps)) + p[1]
+                case layers.Pooling():
+                    window, stride = (1, layer.pool_h, layer.pool_w, 1), (1, *[layer.stride] * 2, 1)
+                    x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, stride, "VALID")
+                case layers.Dropout():
+                    keep = 1 - layer.dropout_ratio
+                    if key is not None:
+                        keep = jax.random.bernoulli(jax.random.fold_in(key, i), keep, x.shape)
+                    x *= keep
+                case layers.Relu():
+                    x = jax.nn.relu(x)
+                case _:
+                    raise NotImplementedError(type(layer).__name__)
+        return x, statistics
+
+
+def _arrays(layer: Any, kind: str) -> list[Any]:
+    arrays = [getattr(layer, name) for name in getattr(layer, kind, ())]
+    return [jnp.array(a.transpose(2, 3, 1, 0) if a.ndim == 4 else a) for a in arrays]

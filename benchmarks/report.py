@@ -1,0 +1,59 @@
+"""The tables and the chart."""
+
+from pathlib import Path
+
+from benchmarks.contenders import CONTENDERS, TUNED
+from benchmarks.measure import Result
+from benchmarks.workloads import Workload
+from dlscratch._inspection import table
+
+
+def fastest(results: dict[str, Result], *packages: str) -> str | None:
+    names = [name for name in results if CONTENDERS[name].package in packages]
+    return min(names, key=lambda name: results[name].median, default=None)
+
+
+def results_table(workload: Workload, results: dict[str, Result], peak_gflops: float) -> str:
+    is_race = workload.kind == "race"
+    scale, unit = (1, "s") if is_race else (1000, "ms")
+    extras = ["accuracy"] if is_race else ["of peak", "set-up s"]
+    rows = [[workload.title, f"median {unit}", "rounds", "/ tuned", "peak MB", *extras]]
+    for name, result in results.items():
+        if is_race:
+            extras = [f"{result.accuracy:.2%}"]
+        else:
+            share = workload.flops() / result.median / 1e9 / peak_gflops
+            extras = [f"{share:.0%}", f"{result.setup:.1f}"]
+        spread = f"{_digits(scale * min(result.rounds))}-{_digits(scale * max(result.rounds))}"
+        ratio = f"{result.median / results[TUNED].median:.2f}x"
+        median = _digits(scale * result.median)
+        rows.append([name, median, spread, ratio, f"{result.megabytes:.0f}", *extras])
+    return table(rows, "<" + ">" * (len(rows[0]) - 1))
+
+
+def draw_chart(path: Path, measured: dict[Workload, dict[str, Result]]) -> None:
+    """A panel for each workload, with each library at its best setting."""
+    from matplotlib.figure import Figure
+
+    columns = min(len(measured), 3)
+    rows = -(-len(measured) // columns)
+    figure = Figure(figsize=(3.6 * columns, 1.6 * rows + 0.4), layout="constrained")
+    libraries = {"dlscratch": "dlscratch", "PyTorch": "torch", "JAX": "jax"}
+    for index, (workload, results) in enumerate(measured.items(), start=1):
+        axes = figure.add_subplot(rows, columns, index)
+        scale, unit = (1, "s") if workload.kind == "race" else (1000, "ms")
+        best = {label: fastest(results, package) for label, package in libraries.items()}
+        times = {label: scale * results[name].median for label, name in best.items() if name}
+        colours = ["tab:blue"] + ["darkgrey"] * (len(times) - 1)
+        bars = axes.barh(list(times), list(times.values()), color=colours)
+        axes.bar_label(bars, [f"{_digits(time)} {unit}" for time in times.values()], padding=3)
+        axes.set(title=workload.title, xticks=[], xlim=(0, 1.35 * max(times.values())))
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle("Time on the CPU, each library at its best setting (shorter is better)")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)
+
+
+def _digits(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"

@@ -1,0 +1,132 @@
+# %% [markdown]
+# # Chapter 7: a convolutional network reads handwritten digits
+#
+# An affine layer sees an image as 784 unrelated numbers, so it must learn what a stroke looks
+# like once for every place where a stroke can be. A convolution learns a small filter once and
+# tries it everywhere:
+#
+# $$y_{f,i,j} = b_f + \sum_{c,p,q} W_{f,c,p,q} \, x_{c,\,i+p,\,j+q}$$
+#
+# How far does one such layer take us, and what do its filters come to look for?
+
+# %%
+import time
+
+import numpy as np
+
+from dlscratch import Trainer, plots
+from dlscratch.backend import to_numpy
+from dlscratch.cli import Chapter, positive_float, positive_int
+from dlscratch.models import SimpleConvNet
+from dlscratch.schedules import cosine
+
+chapter = Chapter("ch07_cnn", "Train a convolutional network on MNIST.")
+chapter.add_argument(
+    "--recipe",
+    choices=["default", "book"],
+    default="default",
+    help="default: He weights, Adam from 0.003 along a cosine, 10 epochs; "
+    "book: weights of 0.01, Adam at 0.001, 20 epochs",
+)
+chapter.add_argument("--lr", type=positive_float, help="in place of the recipe's learning rate")
+chapter.add_argument("--batch-size", type=positive_int, default=100, help="(default: 100)")
+options = chapter.start()
+
+# %% [markdown]
+# ## The network
+#
+# The images keep their shape, (channels, height, width). Thirty 5x5 filters each give a 24x24
+# map, pooling keeps the strongest response in every 2x2 block, and two affine layers turn what
+# is left into ten scores. In the table, see how few of the parameters belong to the convolution.
+
+# %%
+(x_train, t_train), (x_test, t_test) = chapter.load_data(flatten=False)
+
+by_the_book = options.recipe == "book"
+net = SimpleConvNet(x_train.shape[1:], weight_init_std=0.01 if by_the_book else "he")
+first_filters = net.params["W1"].copy()
+print(net.summary(x_train.shape[1:]))
+
+# %% [markdown]
+# ## Training
+#
+# Each step takes a mini-batch, finds the gradient by backpropagation and lets Adam move the
+# weights. The default recipe starts with long steps and shortens them towards zero, so that the
+# weights settle instead of jittering around a minimum.
+#
+# The trainer runs the layers through a *plan*, which swaps in fused kernels where it has them.
+# They compute the same thing as the code in `dlscratch/layers/`, and are checked against it.
+
+# %%
+trainer = Trainer(
+    net,
+    x_train,
+    t_train,
+    x_test,
+    t_test,
+    epochs=options.epochs or (2 if options.quick else 20 if by_the_book else 10),
+    mini_batch_size=options.batch_size,
+    optimizer="Adam",
+    optimizer_param={"lr": options.lr or (0.001 if by_the_book else 0.003)},
+    evaluate_sample_num_per_epoch=len(x_test),  # the whole test set, and as many training images
+    schedule=None if by_the_book else cosine(),
+)
+print("kernels:", trainer.plan.explain())
+
+start = time.perf_counter()
+trainer.train()
+seconds = time.perf_counter() - start
+net.save_params(chapter.out / "model.npz")
+print(f"test accuracy {trainer.test_acc_list[-1]:.2%} after {seconds:.1f} s")
+
+# %% [markdown]
+# ## Did it learn, or memorise?
+#
+# The training accuracy climbs to nearly 100% while the test accuracy levels off. The gap between
+# them is what the network has learnt about these particular images and not about digits.
+
+# %%
+history = {
+    "train_loss": trainer.train_loss_list,
+    "train_accuracy": trainer.train_acc_list,
+    "test_accuracy": trainer.test_acc_list,
+}
+chapter.save_figure("learning_curves", plots.learning_curves(*history.values()))
+
+# %% [markdown]
+# ## What the filters look for
+#
+# They begin as noise. After training, many have a red side and a blue side: such a filter
+# answers to an edge at one angle. Nobody asked for edge detectors; they lowered the loss. The
+# effect is clearest with `--recipe book`, whose small first weights leave no noise behind.
+
+# %%
+banks = {"Before training": first_filters, "After training": net.params["W1"]}
+chapter.save_figure("filters", plots.filters(banks))
+
+# %% [markdown]
+# ## Which digits it confuses
+#
+# Mistakes are not spread evenly. Look for the pairs that differ by one short stroke, as 4 and 9 do.
+
+# %%
+scores = [trainer.plan.predict(x_test[i : i + 100]) for i in range(0, len(x_test), 100)]
+predicted = np.concatenate([to_numpy(batch) for batch in scores]).argmax(axis=1)
+digits = [str(digit) for digit in range(10)]
+chapter.save_figure("confusion_matrix", plots.confusion_matrix(t_test, predicted, digits))
+
+chapter.finish(
+    test_accuracy=trainer.test_acc_list[-1],
+    seconds=seconds,
+    tuned=trainer.plan.tuned,
+    history=history,
+)
+
+# %% [markdown]
+# ## Exercises
+#
+# 1. Pass `conv_param={"filter_num": 4}` to the network. Work out the new number of parameters
+#    before you run it. How much accuracy do the other 26 filters buy?
+# 2. Shuffle the 784 pixels of every image by one fixed permutation, and train again. Why does
+#    that cost this network accuracy, when it would cost a network of affine layers nothing?
+# 3. Run one epoch with `--kernels never` and one without, and compare the losses and the times.

@@ -1,0 +1,14 @@
+"""Checking a backward pass against finite differences, with no tolerance to tune."""
+
+from dlscratch.gradcheck._check import assert_gradients, check_gradients
+from dlscratch.gradcheck._compare import compare_devices, compare_gradients
+from dlscratch.gradcheck._report import Report, Row
+
+__all__ = [
+    "Report",
+    "Row",
+    "assert_gradients",
+    "check_gradients",
+    "compare_devices",
+    "compare_gradients",
+]

@@ -1,0 +1,83 @@
+"""The figures that go with training. Each function returns a matplotlib Figure."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
+
+from dlscratch.backend import Array, to_numpy
+
+__all__ = ["confusion_matrix", "filters", "learning_curves", "running_mean"]
+
+
+def running_mean(values: Sequence[float], window: int) -> Array:
+    """Replace each value with the mean of the last `window` values, itself included."""
+    sums = np.cumsum([0, *values])
+    ends = np.arange(1, len(sums))
+    starts = np.maximum(ends - window, 0)
+    return (sums[ends] - sums[starts]) / (ends - starts)
+
+
+def learning_curves(
+    losses: Sequence[float], train_accuracy: Sequence[float], test_accuracy: Sequence[float]
+) -> Figure:
+    """Draw the loss at each step, beside the accuracies after each epoch."""
+    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
+    steps, window = np.arange(1, len(losses) + 1), max(len(losses) // 60, 3)
+    left.plot(steps, losses, color="lightsteelblue", linewidth=0.5, label="each batch")
+    left.plot(steps, running_mean(losses, window), label=f"mean of the last {window}")
+    left.set(title="Training loss", xlabel="step", ylabel="loss", yscale="log")
+    left.legend()
+
+    for name, accuracies in (("train", train_accuracy), ("test", test_accuracy)):
+        percent = 100 * np.array(accuracies)
+        right.plot(range(1, len(percent) + 1), percent, "o-", label=f"{name}: {percent[-1]:.2f}%")
+    right.set(title="Accuracy", xlabel="epoch", ylabel="correct (%)")
+    right.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    right.grid(alpha=0.3)
+    right.legend()
+    return figure
+
+
+def filters(banks: Mapping[str, ArrayLike], columns: int = 10) -> Figure:
+    """Draw each bank of filters (FN, C, FH, FW) under its title, averaged over the channels."""
+    weights = {title: to_numpy(bank).mean(axis=1) for title, bank in banks.items()}
+    rows = max(math.ceil(len(bank) / columns) for bank in weights.values())
+    size = (0.7 * columns + 1.2, len(weights) * (0.7 * rows + 0.4))
+    figure = plt.figure(figsize=size, layout="constrained")
+    panels = figure.subfigures(len(weights), 1, squeeze=False).ravel()
+    for panel, (title, bank) in zip(panels, weights.items(), strict=True):
+        panel.suptitle(title, parse_math=False)
+        cells = panel.subplots(rows, columns, squeeze=False).ravel()
+        limit = float(np.abs(bank).max()) or 1
+        for cell in cells:
+            cell.set_axis_off()
+        for cell, weight in zip(cells, bank, strict=False):
+            image = cell.imshow(weight, cmap="RdBu_r", vmin=-limit, vmax=limit)
+        panel.colorbar(image, ax=list(cells), label="weight", aspect=12)
+    return figure
+
+
+def confusion_matrix(labels: ArrayLike, predicted: ArrayLike, class_names: Sequence[str]) -> Figure:
+    """Count how often each true class was taken for each other. Both arguments hold indices."""
+    classes = len(class_names)
+    counts = np.zeros((classes, classes), int)
+    np.add.at(counts, (to_numpy(labels), to_numpy(predicted)), 1)
+
+    figure, axes = plt.subplots(figsize=(6, 5.6), layout="constrained")
+    # On a linear scale the diagonal would wash out the mistakes, which are what we came to see.
+    shade = LogNorm(1, max(counts.max(), 2))
+    axes.imshow(np.ma.masked_equal(counts, 0), cmap="Blues", norm=shade)
+    for row, column in np.argwhere(counts):
+        colour = "white" if shade(counts[row, column]) > 0.6 else "black"
+        axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, size=9)
+    axes.set_xticks(range(classes), class_names, parse_math=False)
+    axes.set_yticks(range(classes), class_names, parse_math=False)
+    title = f"{counts.sum() - counts.trace():,} mistakes in {counts.sum():,} images"
+    axes.set(title=title, xlabel="predicted class", ylabel="true class")
+    return figure

@@ -1,0 +1,248 @@
+"""A strict stand-in for CuPy, backed by NumPy, for machines without a GPU. It is not a GPU.
+
+It refuses what CuPy refuses (implicit conversion, host arrays as operands, arrays of another
+card), offers only names that CuPy has, and counts transfers and waits in `counts`.
+test_standin.py holds the names and keywords below against the real package.
+"""
+
+import builtins
+import collections
+import operator
+import types
+
+import numpy
+
+counts = collections.Counter()  # to_device, to_host, synchronize
+CARDS = 2
+_current = [0]
+
+# Each name with the keywords that it takes.
+UFUNCS = dict.fromkeys(
+    "absolute add bitwise_and bitwise_or bitwise_xor cos equal exp expm1 floor greater "  # noqa: SIM905
+    "greater_equal invert isfinite less less_equal log log1p matmul maximum minimum multiply "
+    "negative not_equal power right_shift sin sqrt subtract tanh true_divide".split(),
+    (),
+)
+FUNCTIONS = {
+    "broadcast_to": (),
+    "clip": (),
+    "concatenate": ("axis",),
+    "mean": ("axis", "keepdims"),
+    "ndim": (),
+    "ones_like": (),
+    "pad": ("constant_values",),
+    "shape": (),
+    "stack": ("axis",),
+    "sum": ("axis", "keepdims"),
+    "where": (),
+    "zeros_like": (),
+}
+CREATORS = {"arange": ("dtype",), "full": ("dtype",), "ones": ("dtype",), "zeros": ("dtype",)}
+METHODS = {
+    "all": ("axis",),
+    "any": ("axis",),
+    "argmax": ("axis",),
+    "argmin": ("axis",),
+    "astype": ("copy",),
+    "copy": (),
+    "max": ("axis", "keepdims"),
+    "mean": ("axis", "keepdims"),
+    "min": ("axis", "keepdims"),
+    "sum": ("axis", "keepdims"),
+    "var": ("axis", "keepdims"),
+}
+VIEWS = ("ravel", "reshape", "squeeze", "transpose")
+ATTRIBUTES = ("dtype", "itemsize", "ndim", "shape", "size")
+
+
+class Device:
+    def __init__(self, device=None):
+        self.id = _current[-1] if device is None else device
+
+    def __enter__(self):
+        _current.append(self.id)
+        return self
+
+    def __exit__(self, *exception):
+        _current.pop()
+
+    def synchronize(self):
+        counts["synchronize"] += 1
+
+
+class ndarray:
+    __array_priority__ = 100
+    __hash__ = None
+
+    def __init__(self, values, card=None):
+        self._values, self.device = numpy.asarray(values), Device(card)
+        if self._values.dtype.kind not in "biufc":
+            raise ValueError(f"Unsupported dtype {self._values.dtype}")
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed. Use .get()")
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **keywords):
+        name = "true_divide" if ufunc is numpy.divide else ufunc.__name__
+        if method != "__call__" or name not in UFUNCS:
+            return NotImplemented
+        return globals()[name](*inputs, **keywords)
+
+    def __array_function__(self, function, _types, arguments, keywords):
+        if function.__name__ not in FUNCTIONS:
+            return NotImplemented
+        return globals()[function.__name__](*arguments, **keywords)
+
+    def get(self):
+        counts.update(["to_host", "synchronize"])
+        return self._values.copy()
+
+    def item(self):
+        return self.get().item()
+
+    def __bool__(self):
+        return bool(self.get())
+
+    def __float__(self):
+        return float(self.get())
+
+    def __int__(self):
+        return int(self.get())
+
+    def __repr__(self):
+        return repr(self.get())
+
+    def __len__(self):
+        return len(self._values)
+
+    def __iter__(self):
+        return (self[i] for i in range(len(self)))
+
+    def __deepcopy__(self, memo):
+        return ndarray(self._values.copy(), self.device.id)
+
+    @property
+    def T(self):
+        return self.transpose()
+
+    @property
+    def flags(self):
+        return types.SimpleNamespace(c_contiguous=self._values.flags.c_contiguous)
+
+    def __getitem__(self, index):
+        parts = _index(index)
+        if not builtins.any(part is ... for part in parts):
+            parts = (*parts, ...)  # a single element is a 0-d view, not a number
+        return ndarray(self._values[parts], self.device.id)
+
+    def __setitem__(self, index, value):
+        _on_host(self)[_index(index)] = _on_host(value)
+
+
+def _index(index):
+    parts = index if isinstance(index, tuple) else (index,)
+    if builtins.any(isinstance(part, list) for part in parts):
+        raise TypeError("a list as an index is a hidden transfer")
+    if builtins.any(isinstance(part, ndarray) and part.dtype == bool for part in parts):
+        counts["synchronize"] += 1  # the size of the result must come back to the host
+    return tuple(map(_on_host, parts))
+
+
+def _on_host(value):
+    if isinstance(value, numpy.ndarray):
+        raise TypeError(f"Unsupported type {type(value)}")
+    if isinstance(value, list | tuple):
+        return type(value)(map(_on_host, value))
+    if not isinstance(value, ndarray):
+        return value
+    if value.device.id != _current[-1]:
+        raise ValueError(f"the array is on card {value.device.id}, not the current one")
+    return value._values
+
+
+def _offer(function, allowed, operands=0):
+    """`operands`: how many leading arguments must be arrays or numbers, and never lists."""
+
+    def offered(*arguments, **keywords):
+        if unknown := set(keywords) - set(allowed):
+            raise TypeError(f"unexpected keyword {unknown}")
+        if builtins.any(isinstance(value, list | tuple) for value in arguments[:operands]):
+            raise TypeError("Unsupported type <class 'list'>")
+        with numpy.errstate(all="ignore"):  # a GPU raises no floating-point warnings
+            result = function(*_on_host(arguments), **keywords)
+        if isinstance(result, int | tuple):
+            return result
+        is_same = arguments and isinstance(arguments[0], ndarray) and result is arguments[0]._values
+        return arguments[0] if is_same else ndarray(result)
+
+    return offered
+
+
+def _view(name):
+    return lambda self, *shape: ndarray(getattr(self._values, name)(*shape), self.device.id)
+
+
+def _reflected(function):
+    return lambda self, other: function(other, self)
+
+
+for _name, _keywords in UFUNCS.items():
+    globals()[_name] = _offer(getattr(numpy, _name), _keywords, operands=2)
+for _name, _keywords in (FUNCTIONS | CREATORS).items():
+    globals()[_name] = _offer(getattr(numpy, _name), _keywords, 3 if _name == "where" else 0)
+for _name, _keywords in METHODS.items():
+    setattr(ndarray, _name, _offer(getattr(numpy.ndarray, _name), _keywords))
+for _name in VIEWS:
+    setattr(ndarray, _name, _view(_name))
+for _name in ATTRIBUTES:
+    setattr(ndarray, _name, property(operator.attrgetter(f"_values.{_name}")))
+for _name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor", "rshift", "matmul"):
+    for _dunder in (f"__{_name}__", f"__i{_name}__"):
+        setattr(ndarray, _dunder, _offer(getattr(operator, _dunder), (), operands=2))
+    setattr(ndarray, f"__r{_name}__", _reflected(getattr(ndarray, f"__{_name}__")))
+for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "invert"):
+    setattr(ndarray, f"__{_name}__", _offer(getattr(operator, _name), (), operands=2))
+
+
+def asarray(a):
+    if isinstance(a, ndarray):
+        return a
+    counts["to_device"] += 1
+    return ndarray(numpy.array(a))
+
+
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"CUDA error {status}")
+        self.status = status
+
+
+class MemoryPool:
+    def set_limit(self, fraction=None):
+        self._fraction = fraction
+
+
+class RandomState:
+    def __init__(self, seed=None):
+        self._host = numpy.random.RandomState(seed)
+
+
+_pool, _random = MemoryPool(), [RandomState()]
+
+
+def get_default_memory_pool():
+    return _pool
+
+
+cuda = types.SimpleNamespace(
+    Device=Device,
+    MemoryPool=MemoryPool,
+    runtime=types.SimpleNamespace(getDeviceCount=lambda: CARDS, CUDARuntimeError=CUDARuntimeError),
+)
+random = types.SimpleNamespace(
+    RandomState=RandomState,
+    get_random_state=lambda: _random[0],
+    set_random_state=lambda rs: _random.__setitem__(0, rs),
+    seed=lambda seed: _random[0]._host.seed(seed),
+    rand=lambda *size: ndarray(_random[0]._host.rand(*size)),
+)

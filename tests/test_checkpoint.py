@@ -1,0 +1,117 @@
+import os
+import pickle
+
+import numpy as np
+import pytest
+
+from dlscratch.backend import to_numpy
+from dlscratch.models import MultiLayerNet, TwoLayerNet
+from tests.helpers import ROOT, assert_close
+
+X = np.linspace(-1, 1, 12).reshape(3, 4)
+
+
+def with_batch_norm():
+    return MultiLayerNet(4, [5], 3, use_batchnorm=True)
+
+
+def snapshot(net):
+    return {name: to_numpy(a).tolist() for name, a in {**net.params, **net.state}.items()}
+
+
+def test_round_trip_with_running_statistics(device, tmp_path):
+    net, path = with_batch_norm(), tmp_path / "new folder" / "weights"
+    net.gradient(X, [0, 1, 2])
+    net.save_params(path)
+    assert os.listdir(path.parent) == ["weights"]
+    with np.load(path, allow_pickle=False) as archive:
+        assert archive["__format_version__"] == 1 and archive["running_mean1"].all()
+    for other in (with_batch_norm(), with_batch_norm().to("cpu")):
+        other.load_params(str(path))
+        assert snapshot(other) == snapshot(net)
+
+
+def test_a_file_of_version_1_opens():
+    net = with_batch_norm()
+    net.load_params(ROOT / "tests" / "data" / "params_v1.npz")
+    for array in {**net.params, **net.state}.values():
+        assert array.ravel().tolist() == list(range(1, array.size + 1))
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def disk_full(file, **_):
+        file.write(b"PK half a file")
+        raise OSError("No space left on device")
+
+    path = tmp_path / "model.npz"
+    with_batch_norm().save_params(path)
+    before = path.read_bytes()
+    monkeypatch.setattr(np, "savez", disk_full)
+    with pytest.raises(OSError, match="No space"):
+        with_batch_norm().save_params(path)
+    assert path.read_bytes() == before and os.listdir(tmp_path) == ["model.npz"]
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5, "NumPy 1"])
+def test_reads_the_books_pickles(tmp_path, protocol):
+    net = TwoLayerNet(4, 5, 3)
+    saved = {name: np.asfortranarray(np.random.randn(*p.shape)) for name, p in net.params.items()}
+    if protocol == "NumPy 1":
+        data = pickle.dumps(saved, 3).replace(b"numpy._core", b"numpy.core")
+    else:
+        data = pickle.dumps(saved, protocol)
+    (tmp_path / "params.pkl").write_bytes(data)
+    net.load_params(tmp_path / "params.pkl")
+    for name, p in net.params.items():
+        assert p.dtype == np.float32 and p.flags.carray
+        assert_close(p, saved[name])
+
+
+def test_says_when_a_pickle_lacks_running_statistics(tmp_path):
+    (tmp_path / "p.pkl").write_bytes(pickle.dumps(dict(with_batch_norm().params)))
+    with pytest.warns(UserWarning, match="no running_mean1"):
+        with_batch_norm().load_params(tmp_path / "p.pkl")
+
+
+def test_a_pickle_cannot_run_code(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    (tmp_path / "p.pkl").write_bytes(pickle.dumps({"W1": MakesAFolder()}))
+    with pytest.raises(ValueError, match=r"mkdir.*only NumPy arrays"):
+        TwoLayerNet(4, 5, 3).load_params(tmp_path / "p.pkl")
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"b2": np.ones(7)}, r"b2 is \(7,\) in the file but \(3,\)"),
+        ({"W3": np.ones(1)}, "network has no W3"),
+        ({"b2": None}, "file has no b2"),
+        ({"b2": np.array(["a", "b", "c"])}, "real numbers"),
+        ({"b2": np.array([None] * 3)}, "cannot be read"),
+        ({"__format_version__": 2}, "version 2.*upgrade"),
+    ],
+)
+def test_a_mismatch_leaves_the_network_as_it_was(tmp_path, change, message):
+    arrays = dict(TwoLayerNet(4, 5, 3).params) | change
+    np.savez(tmp_path / "p.npz", **{name: a for name, a in arrays.items() if a is not None})
+    net = TwoLayerNet(4, 5, 3)
+    before = snapshot(net)
+    with pytest.raises(ValueError, match=message):
+        net.load_params(tmp_path / "p.npz")
+    assert snapshot(net) == before
+
+
+@pytest.mark.parametrize("kind", ["npz", "pickle"])
+def test_cut_or_foreign_files_are_named(tmp_path, kind):
+    net, path = TwoLayerNet(4, 5, 3), tmp_path / "weights"
+    net.save_params(path)
+    whole = path.read_bytes() if kind == "npz" else pickle.dumps(dict(net.params))
+    cuts = [whole[:size] for size in range(0, len(whole), 37)]
+    for data in [*cuts, b"<html>Not Found</html>", pickle.dumps([1])]:
+        path.write_bytes(data)
+        with pytest.raises(ValueError, match="weights"):
+            net.load_params(path)

@@ -1,0 +1,90 @@
+"""What only a fresh process can show: the cache on disk, thread pools, and other CPUs."""
+
+import shutil
+
+import pytest
+
+from tests.helpers import ROOT, run_python
+
+machine = pytest.importorskip("dlscratch.fast.cpu.machine")
+
+PREDICT = """
+import numpy as np, dlscratch, dlscratch.layers
+plan = dlscratch.accelerate(dlscratch.Network([dlscratch.layers.Relu()]))
+print(plan.predict(np.float32([[-1, 2]])), plan.tuned)
+"""
+
+
+def test_the_cache_is_used_until_any_kernel_source_changes(tmp_path):
+    shutil.copytree(ROOT / "dlscratch", tmp_path / "dlscratch", ignore=lambda *_: ["__pycache__"])
+
+    def compiles():
+        result = run_python("-c", PREDICT, cwd=tmp_path, NUMBA_CACHE_DIR=tmp_path / "cache")
+        assert result.stdout == "[[0. 2.]] True\n"
+        return "compiling kernels" in result.stderr
+
+    assert compiles() and not compiles()
+    with open(tmp_path / "dlscratch/fast/cpu/vectors.py", "a") as helper:
+        helper.write("# changed\n")
+    assert compiles()
+
+
+def test_works_with_nowhere_to_cache(tmp_path):
+    # Files in place of the cache folders, since permissions do not stop root.
+    shutil.copytree(ROOT / "dlscratch", tmp_path / "dlscratch", ignore=lambda *_: ["__pycache__"])
+    blocked = tmp_path / "dlscratch/fast/cpu/__pycache__"
+    blocked.touch()
+    places = {"HOME": blocked, "XDG_CACHE_HOME": blocked, "NUMBA_CACHE_DIR": blocked}
+    assert run_python("-c", PREDICT, cwd=tmp_path, **places).stdout == "[[0. 2.]] True\n"
+
+
+def test_without_numba_it_says_once_how_to_get_the_speed():
+    result = run_python("-c", "import sys; sys.modules['numba'] = None" + PREDICT + PREDICT)
+    assert result.stdout == "[[0. 2.]] False\n" * 2
+    assert result.stderr.count('pip install ".[fast]"') == 1
+
+
+@pytest.mark.parametrize("variable", ["NUMBA_NUM_THREADS", "OMP_NUM_THREADS"])
+def test_honours_a_thread_limit(variable):
+    assert (
+        "(1 thread," in run_python("-c", PREDICT + "print(plan.explain())", **{variable: 1}).stdout
+    )
+
+
+def test_two_python_threads_on_numbas_most_fragile_pool():
+    code = """
+import copy, concurrent.futures, numpy as np
+from dlscratch import accelerate, models, optimizers
+x, t = np.random.rand(32, 1, 28, 28), np.arange(32) % 10
+def train(net):
+    plan, optimizer = accelerate(net, "always"), optimizers.Adam()
+    return [float(plan.step(x, t, optimizer)) for _ in range(40)]
+nets = [models.SimpleConvNet() for _ in range(2)]
+alone = list(map(train, copy.deepcopy(nets)))
+with concurrent.futures.ThreadPoolExecutor(2) as pool:
+    assert list(pool.map(train, nets)) == alone
+"""
+    run_python("-c", code, NUMBA_THREADING_LAYER="workqueue")
+
+
+def test_the_width_follows_the_cpu():
+    cpus = [
+        (True, {"avx512f", "avx"}),
+        (True, {"avx2", "avx"}),
+        (False, {"neon"}),
+        (True, {"sse2"}),
+    ]
+    assert [machine.lanes_for(*cpu) for cpu in cpus] == [32, 16, 16, 8]
+
+
+@pytest.mark.parametrize("lanes", sorted({8, 16, 32} - {machine.LANES}))
+def test_the_other_widths_give_the_same_results(lanes):
+    """LLVM splits a Vector of any width over this CPU's registers, so all can run here."""
+    code = f"""
+import importlib.util, sys, pytest
+spec = importlib.util.spec_from_file_location("dlscratch.fast.cpu.machine", {machine.__file__!r})
+spec.loader.exec_module(machine := importlib.util.module_from_spec(spec))
+machine.LANES, sys.modules[spec.name] = {lanes}, machine
+sys.exit(pytest.main(["tests/test_fast_stages.py", "-q", "-k", "random_networks or winograd or fused"]))
+"""
+    run_python("-c", code)
