@@ -217,15 +217,16 @@ def _looks_dropped(slot: Slot, batch_size: int) -> bool:
     name, value = slot.attribute, slot.value
     spellings = (f"d{name}", f"d_{name}", f"g{name}", f"grad_{name}", f"{name}_grad")
     gradients = [getattr(slot.layer, spelling, None) for spelling in spellings]
-    if name in _CACHE_NAMES or not any(hasattr(g, "dtype") for g in gradients):
+    has_gradient = any(hasattr(g, "dtype") or isinstance(g, float) for g in gradients)
+    if name in _CACHE_NAMES or not has_gradient:
         return False
-    shape = getattr(value, "shape", ())
+    shape: Any = getattr(value, "shape", ())
     has_batch_axis = len(shape) > 1 and shape[0] % batch_size == 0
     return name in _WEIGHT_NAMES or not has_batch_axis
 
 
 def _is_parameter_collection(attribute: str, value: Any) -> bool:
-    is_cache = "cache" in attribute or isinstance(value, tuple)
+    is_cache = "cache" in attribute or (isinstance(value, tuple) and attribute != "params")
     return not is_cache and any(is_float_array(item) for _, item in _entries(value))
 
 

@@ -172,7 +172,7 @@ class Trainer:
         self.current_epoch += 1
 
         some = slice(self.evaluate_sample_num_per_epoch)
-        report = {"train loss": np.mean(self._losses[-self.iter_per_epoch :])}
+        report = {"train loss": float(np.mean(self._losses[-self.iter_per_epoch :]))}
         x, t = self.x_test[some], self.t_test[some]
         if is_plain_network(self.network):  # one pass then gives both loss and accuracy
             scores = _in_batches(self.plan.predict, x, _EVALUATION_BATCH)

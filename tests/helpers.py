@@ -12,7 +12,7 @@ STANDIN = str(ROOT / "tests" / "standin")
 
 
 def assert_close(actual, expected, tolerance=1e-5, floor=1.0):
-    """Same shape, and within `tolerance` of the larger of `floor` and the largest expected value."""
+    """Same shape, and close relative to the largest expected value, or to `floor` if larger."""
     actual, expected = to_numpy(actual), to_numpy(expected)
     assert actual.shape == expected.shape
     scale = max(np.abs(expected).max(initial=0), floor)

@@ -58,7 +58,7 @@ def test_ch07_on_a_gpu(on_cpu, tmp_path, card):
 def test_the_books_recipe(tmp_path):
     _, metrics = quick_run(tmp_path, "--recipe", "book", "--epochs", "1", "--kernels", "never")
     losses = metrics["history"]["train_loss"]
-    assert not metrics["tuned"] and len(losses) == 20
+    assert not metrics["tuned"] and len(losses) == 40
     assert losses[0] == pytest.approx(np.log(10), abs=0.01)  # tiny weights: all classes alike
 
 

@@ -85,6 +85,7 @@ import importlib.util, sys, pytest
 spec = importlib.util.spec_from_file_location("dlscratch.fast.cpu.machine", {machine.__file__!r})
 spec.loader.exec_module(machine := importlib.util.module_from_spec(spec))
 machine.LANES, sys.modules[spec.name] = {lanes}, machine
-sys.exit(pytest.main(["tests/test_fast_stages.py", "-q", "-k", "random_networks or winograd or fused"]))
+chosen = "random_networks or winograd or fused"
+sys.exit(pytest.main(["tests/test_fast_stages.py", "-q", "-k", chosen]))
 """
     run_python("-c", code)

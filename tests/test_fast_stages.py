@@ -33,19 +33,23 @@ def split_even_tiny_work(monkeypatch):
     monkeypatch.setattr(cpu.program, "_WORK_WORTH_A_CORE", 1)
 
 
-def assert_segment_matches(layers, x, rng, train, threads):
+def assert_segment_matches(layers, x, rng, train, threads, need_dx=True):
     x = x.astype(np.float32)
     tuned = Network([converted(layer, "cpu", np.float32) for layer in layers])
     textbook = copy.deepcopy(tuned).astype(np.float64)
-    arguments = list(tuned.layers.values()), x.shape, train, True, cpu.GradientBuffers(), threads
+    arguments = list(tuned.layers.values()), x.shape, train, need_dx, cpu.GradientBuffers(), threads
     segment = cpu.Segment(*arguments)
     for x in (x[::-1], x):  # twice, since nothing may be left over from the last run  # noqa: B020
         out = textbook.predict(x, train)
         assert_close(segment.forward(x), out, 2e-5)
+        if not train:
+            continue
         dx = dout = rng.standard_normal(out.shape, np.float32)
         for layer in reversed(textbook.layers.values()):
             dx = layer.backward(dx)
-        assert_close(segment.backward(dout), dx, 1e-4)
+        tuned_dx = segment.backward(dout)
+        if need_dx:
+            assert_close(tuned_dx, dx, 1e-4)
         for name, gradient in textbook._inventory.gradients().items():
             assert_close(tuned._inventory.gradients()[name], gradient, 1e-4)
     for name, array in textbook.state.items():
@@ -75,6 +79,15 @@ def test_winograd(rng, size, pad, followers, threads):
     layers = [L.Convolution(weights(rng, FN, C, 3, 3), rng.normal(size=FN), pad=pad)]
     layers += [L.Relu(), L.Pooling(2, 2)][:followers]
     assert_segment_matches(layers, x, rng, True, threads)
+
+
+@given(rngs, st.integers(1, 3), st.integers(0, 2), st.integers(1, 2), st.booleans(), threads)
+def test_weight_gradient_from_the_winners_only(rng, C, pad, stride, relu, threads):
+    FN, FH, FW = rng.choice([1, 5, 16, 33]), rng.integers(5, 8), rng.integers(5, 8)
+    conv = L.Convolution(weights(rng, FN, C, FH, FW), rng.normal(size=FN), stride, pad)
+    layers = [conv, *[L.Relu()] * relu, L.Pooling(*rng.integers(2, 4, 3).tolist())]
+    x = rng.normal(size=(5, C, *rng.integers(12, 18, 2)))
+    assert_segment_matches(layers, x, rng, True, threads, need_dx=False)
 
 
 @pytest.mark.parametrize("threads", [1, 3])

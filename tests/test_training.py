@@ -75,7 +75,7 @@ def test_steps_neither_read_nor_transfer(standin, mnist, card):
 
 def test_the_schedule_scales_the_optimizers_rate(mnist):
     class Recorder:
-        lr, rates = 2.0, []  # noqa: RUF012
+        lr, rates = 2.0, []
 
         def update(self, params, grads):
             self.rates.append(self.lr)

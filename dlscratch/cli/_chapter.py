@@ -20,7 +20,7 @@ from dlscratch.datasets._mnist import Split
 from dlscratch.fast import KernelError
 from dlscratch.training import DivergedError
 
-_QUICK_TRAIN, _QUICK_TEST = 2000, 1000
+_QUICK_TRAIN, _QUICK_TEST = 4000, 1000
 
 
 class Chapter(argparse.ArgumentParser):

@@ -102,7 +102,7 @@ class TunedLayers(_Part):
         try:
             if not self._passes(form, lambda: self._find_mismatch(shape[1:])):
                 return None
-        except ValueError:  # the layers refuse this shape, and say so best when given the real x
+        except _trial.ShapeRefused:  # the layers explain that best when given the real x
             return None
         shop = self.workshop
         arguments = self.layers, shape, train, not self.is_first, shop.gradients, shop.threads
@@ -142,7 +142,7 @@ class TunedUpdate(_Part):
         self._slots, self._params = inventory.params, params
 
     def takes(self, optimizer: Any) -> bool:
-        kind = type(optimizer)
+        kind: Any = type(optimizer)
         return (
             self.kernels.is_tunable_optimizer(optimizer)
             and len(self._slots) > 0

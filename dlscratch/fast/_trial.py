@@ -5,6 +5,7 @@ once beside its layers, on copies and a few random samples. `kernels` is a devic
 """
 
 import copy
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,15 +23,17 @@ _ATTEMPTS = 3  # rounding can tip a value over a ReLU's kink, but not every time
 _Results = list[tuple[Any, Any]]  # pairs of (tuned, textbook)
 
 
+class ShapeRefused(Exception):
+    """The textbook layers do not take samples of this shape."""
+
+
 def disagreeing_layers(kernels: Any, layers: Sequence[Layer], shape: tuple[int, ...]) -> str | None:
     """Name the first stage that differs from its layers, for samples of this shape."""
     for _, run in kernels.fused_runs(layers):
-        if not _agrees(lambda rng: _stage_results(kernels, run, shape, rng)):  # noqa: B023
+        next_shape = _output_shape(run, shape)
+        if not _agrees(functools.partial(_stage_results, kernels, run, shape)):
             return " + ".join(type(layer).__name__ for layer in run)
-        x = np.zeros((1, *shape))
-        for layer in map(_fresh_copy, run):
-            x = run_forward(layer, x, train_flg=False)
-        shape = x.shape[1:]
+        shape = next_shape
     return None
 
 
@@ -38,7 +41,7 @@ def loss_agrees(kernels: Any, layer: Layer, shape: tuple[int, ...]) -> bool:
     def results(rng: np.random.Generator) -> _Results:
         x = _noise(rng, (_SAMPLES, *shape))
         if isinstance(layer, SoftmaxWithLoss):
-            t = rng.integers(shape[0], size=_SAMPLES)
+            t: Array = rng.integers(shape[0], size=_SAMPLES)
         else:
             t = _noise(rng, x.shape) if isinstance(layer, MeanSquaredError) else rng.random(x.shape)
         tuned, textbook = kernels.Loss(layer, x.shape, 1), copy.copy(layer)
@@ -66,6 +69,17 @@ def optimizer_agrees(kernels: Any, optimizer: Any) -> bool:
         return [(ours["p"] - start, theirs["p"] - start)]
 
     return _agrees(results)
+
+
+def _output_shape(layers: Sequence[Layer], shape: tuple[int, ...]) -> tuple[int, ...]:
+    x = np.zeros((1, *shape))
+    try:
+        with np.errstate(all="ignore"):  # the weights may have diverged
+            for layer in map(_fresh_copy, layers):
+                x = run_forward(layer, x, train_flg=False)
+    except ValueError as error:
+        raise ShapeRefused from error
+    return x.shape[1:]
 
 
 def _stage_results(

@@ -95,10 +95,8 @@ class TunedNetwork:
                 for _, run in self.kernels.fused_runs(part.layers):
                     rows.append((" + ".join(next(remaining) for _ in run), _verdict(part)))
             else:
-                rows.append((names[0], "its own code"))
-        is_tuned = isinstance(self._loss, TunedLoss)
-        loss_name = type(self.net.last_layer).__name__
-        rows.append((loss_name, _verdict(self._loss) if is_tuned else "its own code"))
+                rows.append((names[0], _verdict(part)))
+        rows.append((type(self.net.last_layer).__name__, _verdict(self._loss)))
         if self._update.mismatch:
             rows.append((self._update.mismatch, _verdict(self._update)))
         return table([("  " + name, verdict) for name, verdict in rows], "<<")
@@ -122,7 +120,9 @@ class TunedNetwork:
         return self.net._with_decay({name: np.array(g) for name, g in grads.items()})
 
 
-def _verdict(part: TunedLayers | TunedLoss | TunedUpdate) -> str:
+def _verdict(part: Any) -> str:
+    if not isinstance(part, TunedLayers | TunedLoss | TunedUpdate):
+        return "its own code"
     return f"textbook code: the kernels differ from {part.mismatch}" if part.mismatch else "tuned"
 
 

@@ -21,7 +21,8 @@ from dlscratch.gradcheck._subjects import (
 
 _JITTER = 1e-3
 _ROUNDINGS = 20  # how many roundings' worth of error one value of f may carry
-_STEP_AND_TOLERANCE = {8: (1e-6, 1e-4), 4: (3e-3, 3e-3)}  # by the bytes in a float of the output
+# By the bytes in a float of the output. A round step could fall in with a periodic function.
+_STEP_AND_TOLERANCE = {8: (2**-19.9, 1e-4), 4: (2**-8.4, 3e-3)}
 
 
 def check_gradients(
@@ -63,7 +64,7 @@ def check_gradients(
 
 
 def assert_gradients(target: Any, *inputs: Any, **options: Any) -> Report:
-    """`check_gradients`, but anything other than a pass raises an AssertionError with the report."""
+    """`check_gradients`, but anything short of a pass raises the report as an AssertionError."""
     __tracebackhide__ = True  # pytest then points at the caller's line
     report = check_gradients(target, *inputs, **options)
     if not report.ok:
@@ -155,8 +156,8 @@ def _unmeasurable(out: Array, again: Array) -> str:
 
 
 def _precision(subject: Subject, out: Array, dout: Array, sensitivities: Array) -> Precision:
-    dtype = np.dtype(np.float32 if out.dtype == np.float32 else np.float64)
-    size = np.linalg.norm(np.ravel(out * dout)) + np.linalg.norm(np.ravel(sensitivities))
+    dtype: np.dtype[Any] = np.dtype(np.float32 if out.dtype == np.float32 else np.float64)
+    size = float(np.linalg.norm(np.ravel(out * dout)) + np.linalg.norm(np.ravel(sensitivities)))
     if out.ndim == 0 and not isinstance(subject, FunctionSubject):
         size = max(size, 1)  # a small loss is the difference of larger numbers
     noise = float(_ROUNDINGS * np.finfo(dtype).eps * size)

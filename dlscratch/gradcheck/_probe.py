@@ -1,4 +1,4 @@
-"""Judging one tensor's gradient by finite differences, without being fooled by kinks or rounding."""
+"""Judging one tensor's gradient by finite differences, despite kinks and rounding."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _MOST_KINKS = 0.25  # of the probes
 
 @dataclass(frozen=True)
 class Precision:
-    """step: for the finite difference; tolerance: relative; noise: the rounding in one value of f"""
+    """step: of the finite difference; tolerance: relative; noise: rounding in one value of f"""
 
     step: float
     tolerance: float

@@ -181,7 +181,9 @@ class NetworkSubject(Subject):
         first = list(self.target.layers.values())[:1] if is_plain else []
         with recording(first, "backward") as calls:
             grads = dict(self._call(self.target.gradient))
-        return grads | {"x": result for _, result in calls.values()}
+        for _, dx in calls.values():
+            grads["x"] = dx
+        return grads
 
 
 def subject_for(target: Any, inputs: Sequence[Any], grad: Any, train_flg: bool) -> Subject:

@@ -196,11 +196,11 @@ for _name in VIEWS:
     setattr(ndarray, _name, _view(_name))
 for _name in ATTRIBUTES:
     setattr(ndarray, _name, property(operator.attrgetter(f"_values.{_name}")))
-for _name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor", "rshift", "matmul"):
+for _name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor", "rshift"):
     for _dunder in (f"__{_name}__", f"__i{_name}__"):
         setattr(ndarray, _dunder, _offer(getattr(operator, _dunder), (), operands=2))
     setattr(ndarray, f"__r{_name}__", _reflected(getattr(ndarray, f"__{_name}__")))
-for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "invert"):
+for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "invert", "matmul"):
     setattr(ndarray, f"__{_name}__", _offer(getattr(operator, _name), (), operands=2))
 
 

@@ -111,7 +111,7 @@ def _block_gradients(
 @Kernel
 def _merge_gradients(
     dgamma: Floats, dbeta: Floats, table: Floats, sums: Floats, count: int, width: int,
-    places: Ints, features: int, rows: int, train: int,
+    places: Ints, features: int, rows: int,
 ) -> None:  # fmt: skip
     for f in range(features):
         at, plain, weighted = places[f], 0.0, 0.0
@@ -119,9 +119,8 @@ def _merge_gradients(
             plain += sums[2 * block * width + at]
             weighted += sums[(2 * block + 1) * width + at]
         dbeta[f], dgamma[f] = plain, weighted
-        if train:
-            table[_SHIFT * width + at] = plain / rows
-            table[_STRETCH * width + at] = weighted / rows * table[_INVERSE_STD * width + at]
+        table[_SHIFT * width + at] = plain / rows
+        table[_STRETCH * width + at] = weighted / rows * table[_INVERSE_STD * width + at]
 
 
 @Kernel
@@ -158,7 +157,7 @@ class BatchNormStage(Stage):
         features, by_channel = self.layer.gamma.size, self._is_by_channel(x.shape)
         self.width = width = x.layout.memory[2] if by_channel else x.layout.size
         self.places = offsets((features, 1)) if by_channel else x.layout.positions()
-        self.x, self.relu, self.train = self._rows(x), len(self.layers) == 2, train
+        self.x, self.relu = self._rows(x), len(self.layers) == 2
         self.table = buffer(6, width)
 
         if train:
@@ -186,7 +185,6 @@ class BatchNormStage(Stage):
         program.alone().call(
             _merge_gradients, self.gradient(program, "gamma"), self.gradient(program, "beta"),
             self.table, sums, len(work), self.width, self.places, len(self.places), len(dy),
-            self.train,
         )  # fmt: skip
         if dx is not None:
             for worker, part in self._shares(program):

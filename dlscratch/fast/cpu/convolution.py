@@ -2,11 +2,12 @@
 
 What makes it fast: a few images at a time go through all three layers, so the full-size output
 stays in the cache and only the pooled one reaches memory. Each core sums the weight gradient of
-its own images. The arithmetic itself is in direct.py and winograd.py.
+its own images. The arithmetic itself is in direct.py, winograd.py and winners_only.py.
 """
 
 from collections.abc import Sequence
 
+from dlscratch.fast.cpu import winners_only
 from dlscratch.fast.cpu.direct import Direct
 from dlscratch.fast.cpu.images import Frame, ImageStage, image_groups
 from dlscratch.fast.cpu.machine import LANES
@@ -58,13 +59,20 @@ class ConvolutionStage(ImageStage):
                 if self.pool:
                     y = y_frame.scratch[: len(images)]
                     method.forward(worker, y, images, bias, self.relu)
-                    self.pool.forward(worker, group, y)
+                    self.pool.forward(worker, group, y, train)
                 else:
                     with y_frame.writing(worker, self.out.data[group]) as y:
                         method.forward(worker, y, images, bias, self.relu)
         return self.out
 
     def backward(self, program: Program, dout: Tensor, dx: Tensor | None) -> None:
+        if dx is None and self.pool and winners_only.pays_off(self.windows, self.x, self.pool):
+            dW, db = self.gradient(program, "W"), self.gradient(program, "b")
+            winners_only.weight_gradients(program, dW, db, self.x, self.windows, self.pool, dout)
+        else:
+            self._backward_by_products(program, dout, dx)
+
+    def _backward_by_products(self, program: Program, dout: Tensor, dx: Tensor | None) -> None:
         method = self._method(backward=True)
         if dx is not None:
             method.prepare_input_gradient(program, self.parameter(program, "W"))

@@ -50,8 +50,8 @@ class DenseStage(Stage):
         dW = Matrix(self.gradient(program, "W"), self.weight_rows, self.outputs)
         matmul(program, dW, self.x.T, self._matrix(dout))
         if dx is not None:
-            rows = dx.layout.indices() * len(self.outputs)
-            W = Matrix(self.parameter(program, "W"), rows, self.outputs)
+            by_place = dx.layout.indices() * len(self.outputs)
+            W = Matrix(self.parameter(program, "W"), by_place, self.outputs)
             matmul(program, Matrix.of(dx.rows), self._matrix(dout), W.T)
 
     def _matrix(self, out: Tensor) -> Matrix:

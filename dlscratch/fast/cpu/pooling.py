@@ -12,7 +12,7 @@ from dlscratch.backend import Array
 from dlscratch.fast.cpu.compiler import Bytes, Floats, Ints, Kernel
 from dlscratch.fast.cpu.images import Frame, ImageStage, image_groups
 from dlscratch.fast.cpu.machine import LANES
-from dlscratch.fast.cpu.primitives import fill_zeros
+from dlscratch.fast.cpu.primitives import at_least, fill_zeros
 from dlscratch.fast.cpu.program import MEMORY_COST, Program, Worker, buffer
 from dlscratch.fast.cpu.tensor import Layout, Shape, Tensor, offsets, steps
 from dlscratch.fast.cpu.vectors import load, splat, store, where
@@ -20,7 +20,7 @@ from dlscratch.layers import AveragePooling, GlobalAveragePooling, Pooling
 from dlscratch.layers._protocol import Layer
 from dlscratch.layers._windows import Windows
 
-_NO_WINNER = 255
+NO_WINNER = 255
 
 
 @Kernel
@@ -35,9 +35,19 @@ def _max_pool(
             wins = (value > best) | (value != value)
             best, winner = where(wins, value, best), where(wins, cell, winner)
         if relu:  # the ReLU before the pooling passes no gradient where it gave 0
-            winner = where(best > 0, winner, _NO_WINNER)
+            winner = where(best > 0, winner, NO_WINNER)
         store(out, i * LANES, best)
         store(winners, i * LANES, winner)
+
+
+@Kernel
+def _max_only(out: Floats, x: Floats, corners: Ints, count: int, cells: Ints, size: int) -> None:
+    for i in range(count):
+        best = load(x, corners[i])
+        for cell in range(1, size):
+            value = load(x, corners[i] + cells[cell])
+            best = where(best != best, best, at_least(best, value))
+        store(out, i * LANES, best)
 
 
 @Kernel
@@ -74,7 +84,7 @@ def _mean_unpool(
 
 
 def is_tunable_max_pool(layer: Layer) -> bool:
-    return type(layer) is Pooling and layer.pool_h * layer.pool_w <= _NO_WINNER
+    return type(layer) is Pooling and layer.pool_h * layer.pool_w <= NO_WINNER
 
 
 class Pool:
@@ -90,13 +100,13 @@ class Pool:
         self.winners = buffer(count, self.out.layout.size, dtype=np.uint8)
         self._tables: dict[tuple[Shape, Shape], tuple[Array, int, Array, int]] = {}
 
-    def forward(self, worker: Worker, group: slice, x: Array) -> None:
+    def forward(self, worker: Worker, group: slice, x: Array, train: bool) -> None:
         """x: the group's padded images, at the top left of (n, height, width, channels)"""
         out, tables = self.out.data[group], self._tables_for(x)
-        if self.is_max:
+        if self.is_max and train:
             worker.call(_max_pool, out, self.winners[group], x, *tables, self.after_relu)
         else:
-            worker.call(_mean_pool, out, x, *tables)
+            worker.call(_max_only if self.is_max else _mean_pool, out, x, *tables)
 
     def backward(self, worker: Worker, group: slice, dout: Tensor, dx: Array) -> None:
         """dx: contiguous, and zero wherever no window reaches"""
@@ -132,7 +142,7 @@ class PoolingStage(ImageStage):
         for worker, groups in image_groups(program, x, MEMORY_COST * x.layout.size):
             frame = self._frame(x, groups, fill=-np.inf if self.pool.is_max else 0)
             for group in groups:
-                self.pool.forward(worker, group, frame.around(worker, x.data[group]))
+                self.pool.forward(worker, group, frame.around(worker, x.data[group]), train)
         return self.pool.out
 
     def backward(self, program: Program, dout: Tensor, dx: Tensor | None) -> None:

@@ -9,6 +9,7 @@ What makes it fast:
   cache while all rows pass by.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +20,21 @@ from dlscratch.fast.cpu.machine import LANES
 from dlscratch.fast.cpu.primitives import at_least, relu_floor, sum_rows
 from dlscratch.fast.cpu.program import Program, Worker, blocks, buffer, length
 from dlscratch.fast.cpu.tensor import offsets, padded, steps
-from dlscratch.fast.cpu.vectors import Vector, load, load_first, shifted, splat, store, store_first
+from dlscratch.fast.cpu.vectors import (
+    Vector,
+    load,
+    load_first,
+    lower_half,
+    shifted,
+    splat,
+    store,
+    store_first,
+)
 
 TILE_ROWS = 6
 _PANEL_DEPTH = 5120 // LANES  # 20 KiB: most of a first-level cache
 _BLOCK_FLOATS = 32 * 1024  # 128 KiB: a share of a second-level cache
+_PAGE_FLOATS = 1024
 
 
 class Matrix(NamedTuple):
@@ -68,10 +79,10 @@ def _finish(
 
 @inline
 def _tile(
-    height: int, c: Floats, c_rows: Ints, a: Floats, a_rows: Ints, a_columns: Ints, b: Floats,
-    b_step: int, depth: int, bias: Floats, accumulate: int, floor: Vector, width: int,
+    height: int, half: bool, c: Floats, c_rows: Ints, a: Floats, a_rows: Ints, a_columns: Ints,
+    b: Floats, b_step: int, depth: int, bias: Floats, accumulate: int, floor: Vector, width: int,
 ) -> None:  # fmt: skip
-    """`height` is a constant at each use, so the compiler drops the rows that are not stored."""
+    """`height` and `half` are constants at each use, so the compiler drops what is not stored."""
     last = height - 1
     a0, a1 = shifted(a, a_rows[0]), shifted(a, a_rows[min(1, last)])
     a2, a3 = shifted(a, a_rows[min(2, last)]), shifted(a, a_rows[min(3, last)])
@@ -85,6 +96,9 @@ def _tile(
         c3 += row_of_b * a3[at]
         c4 += row_of_b * a4[at]
         c5 += row_of_b * a5[at]
+        if half:
+            c0, c1, c2 = lower_half(c0), lower_half(c1), lower_half(c2)
+            c3, c4, c5 = lower_half(c3), lower_half(c4), lower_half(c5)
     _finish(c0, c, c_rows[0], bias, accumulate, floor, width)
     if height > 1:
         _finish(c1, c, c_rows[1], bias, accumulate, floor, width)
@@ -116,14 +130,16 @@ def _product(
                 height = (rows - row + tiles - 1) // tiles
                 cs, ats = shifted(c_rows, row), shifted(a_rows, row)
                 rest = (a_columns, panel, b_step, depth, start, accumulate, floor, width)
-                if height == 6:
-                    _tile(6, out, cs, left, ats, *rest)
+                if height == 6 and width <= LANES // 2:
+                    _tile(6, True, out, cs, left, ats, *rest)
+                elif height == 6:
+                    _tile(6, False, out, cs, left, ats, *rest)
                 elif height == 5:
-                    _tile(5, out, cs, left, ats, *rest)
+                    _tile(5, False, out, cs, left, ats, *rest)
                 elif height == 4:
-                    _tile(4, out, cs, left, ats, *rest)
+                    _tile(4, False, out, cs, left, ats, *rest)
                 else:
-                    _tile(1, out, cs, left, ats, *rest)
+                    _tile(1, False, out, cs, left, ats, *rest)
                     height = 1
                 row += height
 
@@ -235,7 +251,28 @@ def _pack_and_multiply(
         for ks in depth_blocks:
             panels = scratch[:, : length(ks)]
             pack(worker, panels, b.part(ks, cs))
-            multiply(
-                worker, c.part(columns=cs), a.part(columns=ks), panels,
-                None if bias is None else bias[cs], ks.start > 0, relu and ks.stop == depth,
-            )  # fmt: skip
+            for rs, left in _row_blocks(worker, a.part(columns=ks), passes=len(panels)):
+                multiply(
+                    worker, c.part(rs, cs), left, panels,
+                    None if bias is None else bias[cs], ks.start > 0, relu and ks.stop == depth,
+                )  # fmt: skip
+
+
+def _row_blocks(worker: Worker, a: Matrix, passes: int) -> Iterator[tuple[slice, Matrix]]:
+    """Yield blocks of a's rows, which `passes` panels are about to read.
+
+    In a transposed matrix each step in depth lands on another page. If there are passes enough
+    to repay it, each block of such a matrix is first copied to where it lies close together.
+    """
+    rows, depth = len(a.rows), len(a.columns)
+    is_transposed = depth > 1 and a.columns[1] - a.columns[0] >= _PAGE_FLOATS
+    if passes < 4 or not is_transposed or np.any(np.diff(a.rows) < 0):
+        yield slice(0, rows), a
+        return
+    row_blocks = blocks(slice(0, rows), _BLOCK_FLOATS // 2 // depth, unit=TILE_ROWS)
+    scratch = new_panels(depth, max(np.ptp(a.rows[rs]) + 1 for rs in row_blocks))
+    for rs in row_blocks:
+        first, last = a.rows[rs][[0, -1]]
+        pack(worker, scratch, Matrix(a.data, a.columns, np.arange(first, last + 1)))
+        panel, lane = np.divmod(a.rows[rs] - first, LANES)
+        yield rs, Matrix(scratch, panel * depth * LANES + lane, offsets((depth, LANES)))

@@ -97,7 +97,7 @@ class Program:
         return self.split(1, 0)[0][0]
 
     def follow(self, fetch: Callable[[], Array]) -> Array:
-        """Return an array of the user's, flat. If it is replaced later, the calls use the new one."""
+        """Return an array of the user's, flat. If it is replaced, the calls use the new one."""
         self._followed.append(_Followed(fetch))
         return self._followed[-1].array.reshape(-1)
 

@@ -85,13 +85,14 @@ def _unrolled(matrix: Array, ending: Ending) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         *_, bias, floor = values
 
-        def entry(pointer: Any, row: Any, column: Any, i: int, j: int) -> Any:
+        def entry(grid: Any, i: int, j: int) -> Any:
+            pointer, row, column = grid
             down, across = builder.mul(row, row.type(i)), builder.mul(column, column.type(j))
             return address(builder, pointer, builder.add(down, across))
 
         target, source = (
-            functools.partial(entry, *values[:3]),
-            functools.partial(entry, *values[3:6]),
+            functools.partial(entry, values[:3]),
+            functools.partial(entry, values[3:6]),
         )
         inputs = range(matrix.shape[1])
         columns = [

@@ -51,7 +51,7 @@ class Stage:
         raise NotImplementedError
 
     def backward(self, program: Program, dout: Tensor, dx: Tensor | None) -> None:
-        """Fill the parameters' gradients, and `dx` unless nobody needs it."""
+        """Fill the parameters' gradients, and `dx` unless nobody needs it. Only after training."""
         raise NotImplementedError
 
     def parameter(self, program: Program, attribute: str) -> Array:

@@ -48,8 +48,8 @@ class Layout:
 
     @classmethod
     def image(cls, shape: Shape, unit: int = LANES) -> "Layout":
-        C, H, W = shape
-        return cls(shape, (H, W, padded(C, unit)), channels_last=True)
+        C, *rows, W = shape
+        return cls(shape, (math.prod(rows), W, padded(C, unit)), channels_last=True)
 
     @property
     def size(self) -> int:
@@ -59,8 +59,8 @@ class Layout:
         """Return where each value lies, in the textbook's order."""
         if not self.channels_last:
             return offsets((math.prod(self.shape), 1))
-        C, H, W = self.shape
-        return offsets((C, 1), (H * W, self.memory[2]))
+        H, W, channels = self.memory
+        return offsets((self.shape[0], 1), (H * W, channels))
 
     def indices(self) -> Array:
         """Return the inverse of `positions`: the textbook's index for each place; 0 for padding."""
@@ -78,9 +78,10 @@ class Tensor:
         self.rows = self.data.reshape(count, -1)  # a row for each sample
         self.flat = self.data.reshape(-1)
         if layout.channels_last:
-            self.textbook_view = self.data[..., : self.shape[0]].transpose(0, 3, 1, 2)
+            values = self.data[..., : self.shape[0]].transpose(0, 3, 1, 2)
         else:
-            self.textbook_view = self.rows[:, : math.prod(self.shape)].reshape(count, *self.shape)
+            values = self.rows[:, : math.prod(self.shape)]
+        self.textbook_view = values.reshape(count, *self.shape)
 
     def __len__(self) -> int:
         return len(self.data)

@@ -122,7 +122,7 @@ class Update:
         for (name, p), start, penalties in zip(
             params.items(), starts, self._penalties, strict=True
         ):
-            fetches = [functools.partial(operator.getitem, params, name)]
+            fetches: list[Any] = [functools.partial(operator.getitem, params, name)]
             fetches += [functools.partial(self._memory, kind, name, params) for kind in memories]
             flat, *memory = (self._program.follow(fetch) for fetch in fetches)
             arrays = [flat, grads[name].reshape(-1), *memory, flat, flat][:4]

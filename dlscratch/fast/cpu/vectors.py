@@ -84,7 +84,7 @@ def _arithmetic(instruction: str, builder: Any, a: Any, b: Any) -> Any:
     return getattr(builder, instruction)(a, b, flags=["contract"])
 
 
-for _name, _instruction in dict(add="fadd", sub="fsub", mul="fmul", truediv="fdiv").items():
+for _name, _instruction in [("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("truediv", "fdiv")]:
     for _operation in (getattr(operator, _name), getattr(operator, f"i{_name}")):
         _define_operator(_operation, _vector, functools.partial(_arithmetic, _instruction))
 _define_operator(operator.gt, _mask, lambda builder, a, b: builder.fcmp_ordered(">", a, b))
@@ -99,7 +99,7 @@ def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
 
 
-def address(builder: Any, pointer: Any, index: Any, lanes: Any = _FLOATS) -> Any:
+def address(builder: Any, pointer: Any, index: Any, *, lanes: Any = _FLOATS) -> Any:
     return builder.bitcast(builder.gep(pointer, [index]), lanes.as_pointer())
 
 
@@ -142,6 +142,17 @@ def lane(_: Any, x: Any, index: Any) -> Any:
 
 
 @intrinsic
+def lower_half(_: Any, x: Any) -> Any:
+    """lower_half(x): x with zeros in its upper lanes, which then need not be computed."""
+
+    def emit(builder: Any, lanes: Any) -> Any:
+        choice = [i if i < LANES // 2 else LANES + i for i in range(LANES)]
+        return builder.shuffle_vector(lanes, _FLOATS(None), _INTS(choice))
+
+    return _vector(x), _lanewise(emit)
+
+
+@intrinsic
 def shifted(_: Any, pointer: Any, offset: Any) -> Any:
     """shifted(p, i): the pointer to p[i]."""
     return pointer(pointer, types.int64), lambda c, builder, s, v: builder.gep(v[0], [v[1]])
@@ -154,7 +165,8 @@ def load(_: Any, pointer: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         if pointer.dtype == types.float32:
             return builder.load(address(builder, *values), align=4)
-        return builder.uitofp(builder.load(address(builder, *values, _BYTES), align=1), _FLOATS)
+        small = builder.load(address(builder, *values, lanes=_BYTES), align=1)
+        return builder.uitofp(small, _FLOATS)
 
     return _vector(pointer, types.int64), generate
 
@@ -168,7 +180,7 @@ def store(_: Any, pointer: Any, index: Any, x: Any) -> Any:
             builder.store(values[2], address(builder, *values[:2]), align=4)
         else:
             small = builder.trunc(builder.fptosi(values[2], _INTS), _BYTES)
-            builder.store(small, address(builder, *values[:2], _BYTES), align=1)
+            builder.store(small, address(builder, *values[:2], lanes=_BYTES), align=1)
 
     return types.void(pointer, types.int64, _vector), generate
 

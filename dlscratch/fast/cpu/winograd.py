@@ -122,7 +122,7 @@ class Winograd:
         to_filters(program, dW, taps.reshape(-1), by_channel)
 
     def _transformed_filters(self, program: Program, tap: Matrix) -> Array:
-        """Return G g Gt as a packed matrix for each plane. `tap` locates each filter's first tap."""
+        """Return G g Gt, a packed matrix for each plane. `tap` locates the filters' first taps."""
         panels = (padded(len(tap.columns)) // LANES, len(tap.rows), LANES)
         taps, planes = buffer(9, *panels), buffer(self.planes, *panels)
         for worker, part in program.split(9, MEMORY_COST * taps[0].size):
@@ -134,7 +134,7 @@ class Winograd:
         return planes
 
     def _planes(self, worker: Worker, name: str, images: Array) -> Array:
-        """Return scratch for the transformed tiles of these images: (planes, panels, tiles, LANES)."""
+        """Return scratch for these images' transformed tiles: (planes, panels, tiles, LANES)."""
         panels = images.shape[3] // LANES
         if (worker, name) not in self._scratch:
             # An odd number of Vectors to a plane keeps the planes off each other's cache sets.
