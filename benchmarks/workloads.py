@@ -87,5 +87,5 @@ WORKLOADS = {
     ),
     "batch-norm": Workload("batch-norm CNN step", "step", batch_norm_cnn, (3, 32, 32), batch=64),
     "inference": Workload("SimpleConvNet inference", "inference", SimpleConvNet, batch=10_000),
-    "race": Workload("fresh process to 99%", "race", race_cnn, lr=0.01),
+    "race": Workload("fresh process to 99%", "race", race_cnn, batch=50, lr=0.01),
 }

@@ -18,14 +18,14 @@ from dlscratch import Trainer, plots
 from dlscratch.backend import to_numpy
 from dlscratch.cli import Chapter, positive_float, positive_int
 from dlscratch.models import SimpleConvNet
-from dlscratch.schedules import cosine
+from dlscratch.schedules import cosine, warmup
 
 chapter = Chapter("ch07_cnn", "Train a convolutional network on MNIST.")
 chapter.add_argument(
     "--recipe",
     choices=["default", "book"],
     default="default",
-    help="default: He weights, Adam from 0.003 along a cosine, 10 epochs; "
+    help="default: He weights, Adam up to 0.005 and down along a cosine, 10 epochs; "
     "book: weights of 0.01, Adam at 0.001, 20 epochs",
 )
 chapter.add_argument("--lr", type=positive_float, help="in place of the recipe's learning rate")
@@ -51,8 +51,8 @@ print(net.summary(x_train.shape[1:]))
 # ## Training
 #
 # Each step takes a mini-batch, finds the gradient by backpropagation and lets Adam move the
-# weights. The default recipe starts with long steps and shortens them towards zero, so that the
-# weights settle instead of jittering around a minimum.
+# weights. The default recipe works up to long steps and then shortens them towards zero, so that
+# the weights settle instead of jittering around a minimum.
 #
 # The trainer runs the layers through a *plan*, which swaps in fused kernels where it has them.
 # They compute the same thing as the code in `dlscratch/layers/`, and are checked against it.
@@ -67,9 +67,9 @@ trainer = Trainer(
     epochs=options.epochs or (2 if options.quick else 20 if by_the_book else 10),
     mini_batch_size=options.batch_size,
     optimizer="Adam",
-    optimizer_param={"lr": options.lr or (0.001 if by_the_book else 0.003)},
+    optimizer_param={"lr": options.lr or (0.001 if by_the_book else 0.005)},
     evaluate_sample_num_per_epoch=len(x_test),  # the whole test set, and as many training images
-    schedule=None if by_the_book else cosine(),
+    schedule=None if by_the_book else warmup(0.05, cosine()),
 )
 print("kernels:", trainer.plan.explain())
 

@@ -17,7 +17,9 @@ from dlscratch.layers._protocol import Layer, run_forward
 from dlscratch.network import Network, _in_batches
 from dlscratch.optimizers import clip_gradients
 
-_INFERENCE_FLOATS = 2**17  # of input at a time: a large batch goes through in cache-sized pieces
+# A large batch goes through in pieces, so that its activations stay in the cache.
+_IMAGE_FLOATS_AT_ONCE = 2**17
+_ROWS_AT_ONCE = 1024
 
 
 class TunedNetwork:
@@ -60,7 +62,8 @@ class TunedNetwork:
         x = as_array(x)
         # In evaluation, the library's layers treat every sample on its own.
         if not train_flg and not self._has_own_layers and x.ndim > 1 and x.size:
-            piece = max(_INFERENCE_FLOATS // x[0].size, 4 * self._workshop.threads)
+            piece = _IMAGE_FLOATS_AT_ONCE // x[0].size if x.ndim > 2 else _ROWS_AT_ONCE
+            piece = max(min(piece, _ROWS_AT_ONCE), 4 * self._workshop.threads)
             if len(x) > piece:
                 return _in_batches(lambda part: self._forward(part, False), x, piece)
         return self._forward(x, train_flg)

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dlscratch.fast.cpu.matmul import matmul
 from dlscratch.fast.cpu.primitives import copy_images, sum_rows
-from dlscratch.fast.cpu.product import Matrix, matmul
+from dlscratch.fast.cpu.product import Matrix
 from dlscratch.fast.cpu.program import MEMORY_COST, Program
 from dlscratch.fast.cpu.stage import Stage, is_at
 from dlscratch.fast.cpu.tensor import Layout, Tensor, offsets

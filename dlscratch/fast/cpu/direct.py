@@ -11,9 +11,10 @@ import numpy as np
 
 from dlscratch.backend import Array
 from dlscratch.fast.cpu.images import GROUP_FLOATS, Frame
+from dlscratch.fast.cpu.packing import new_panels, pack
 from dlscratch.fast.cpu.primitives import gather
-from dlscratch.fast.cpu.product import Matrix, as_panels, multiply, new_panels, pack
-from dlscratch.fast.cpu.program import MEMORY_COST, Program, Worker, length
+from dlscratch.fast.cpu.product import Matrix, as_panels, multiply
+from dlscratch.fast.cpu.program import MEMORY_COST, Program, Worker, blocks, length
 from dlscratch.fast.cpu.tensor import Layout, offsets, steps
 from dlscratch.layers._windows import Windows
 
@@ -28,12 +29,11 @@ class Direct:
         self.C, self.FN, self.taps = x.shape[0], y.shape[0], windows.height * windows.width
         self.x_extent, self.y_extent = windows.padded_shape[2:], y.shape[1:]
         self.group_size = max(GROUP_FLOATS // max(x.size, y.size), 1)
-        self.part_size = self.taps * self.C * y.memory[2]  # dW as (FH, FW, C, padded FN)
+        self.part_size = self.taps * self.C * y.memory[2]  # dW as (C, FH, FW, padded FN)
         self._dy_frames: dict[Worker, Frame] = {}
 
     def prepare_forward(self, program: Program, W: Array) -> None:
-        by_tap = offsets((self.taps, 1), (self.C, self.taps))
-        self.panels = packed(program, Matrix(W, by_tap, offsets((self.FN, self.C * self.taps))))
+        self.panels = packed(program, Matrix.of(W.reshape(self.FN, -1)).T)
 
     def forward(self, worker: Worker, y: Array, x: Array, bias: Array, relu: bool) -> None:
         pixels = _table((y.size // y.shape[3], y.shape[3]))
@@ -47,7 +47,7 @@ class Direct:
         for p, q in np.ndindex(min(w.stride, w.height), min(w.stride, w.width)):
             down, across = len(range(p, w.height, w.stride)), len(range(q, w.width, w.stride))
             taps = (down, w.stride * w.width), (across, w.stride)
-            rows = p * w.width + q + offsets(*taps, (self.FN, self.C * self.taps))
+            rows = p * w.width + q + offsets((self.FN, self.C * self.taps), *taps)
             panels = packed(program, Matrix(W, rows, offsets((self.C, self.taps))))
             self.phases.append((p, q, down, across, panels))
 
@@ -62,13 +62,12 @@ class Direct:
             self._input_gradient(worker, dx, dy)
 
     def finish_weight_gradient(self, program: Program, dW: Array, sums: Array) -> None:
-        channels = self.y.memory[2]
-        to_filters(program, dW, sums, offsets((self.C, channels), (self.taps, self.C * channels)))
+        to_filters(program, dW, sums, offsets((self.C * self.taps, self.y.memory[2])))
 
     def _col(self, x: Array) -> Matrix:
         w, (image, row, pixel, _) = self.windows, steps(x)
         corners = _table((len(x), image), (w.out_h, w.stride * row), (w.out_w, w.stride * pixel))
-        return Matrix(x, corners, _table((w.height, row), (w.width, pixel), (self.C, 1)))
+        return Matrix(x, corners, _table((self.C, 1), (w.height, row), (w.width, pixel)))
 
     def _input_gradient(self, worker: Worker, dx: Array, dy: Array) -> None:
         """Padded pixel (i s + p, j s + q) sums dy[i - a, j - b] W[a s + p, b s + q] over a, b."""
@@ -87,7 +86,7 @@ class Direct:
             if pixels.size:
                 source = dy[:, margin + (top + w.pad) // s :, margin + (left + w.pad) // s :]
                 corners = _table(*zip(pixels.shape[:3], (image, row, pixel), strict=True))
-                taps = _table((down, -row), (across, -pixel), (self.FN, 1))
+                taps = _table((self.FN, 1), (down, -row), (across, -pixel))
                 rows = _table(*zip(pixels.shape[:3], steps(pixels)[:3], strict=True))
                 out = Matrix(pixels, rows, _table((dx.shape[3], 1)))
                 multiply(worker, out, Matrix(source, corners, taps), panels)
@@ -104,7 +103,7 @@ def packed(program: Program, weights: Matrix) -> Array:
 def to_filters(program: Program, dW: Array, sums: Array, table: Array) -> None:
     """Rearrange to the textbook's order: dW[f, i] = sums[f + table[i]]."""
     filters = dW.reshape(-1, len(table))
-    for worker, part in program.split(len(filters), MEMORY_COST * len(table)):
-        worker.call(
-            gather, filters[part], len(table), sums[part], 1, table, length(part), len(table)
-        )
+    for worker, part in program.split(len(table), MEMORY_COST * len(filters)):
+        for block in blocks(part, 64):  # few enough rows of `sums` to stay in the cache
+            sides = filters[:, block], len(table), sums, 1
+            worker.call(gather, *sides, table[block], len(filters), length(block))

@@ -107,7 +107,7 @@ class Loss:
     def _are_labels(self, t: Array) -> bool:
         if t.shape != self._labels.shape or t.dtype.kind not in "iu":
             return False
-        return are_trusted() or 0 <= t.min() <= t.max() < self._x.shape[1]
+        return are_trusted() or t.astype(np.uint64).max() < self._x.shape[1]  # negatives wrap
 
     def _write_softmax(self, count: int, classes: int) -> None:
         x, t, dx = (Tensor(count, Layout.flat((classes,))) for _ in range(3))

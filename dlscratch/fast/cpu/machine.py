@@ -33,9 +33,10 @@ def lanes_for(is_x86: bool, features: set[str]) -> int:
 
 LANES = lanes_for(IS_X86, features())
 
+_OMP_LIMIT = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+
 
 def thread_count() -> int:
     """Follow NUMBA_NUM_THREADS, numba.set_num_threads and OMP_NUM_THREADS, whichever is lowest."""
-    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
     threads = numba.get_num_threads()
-    return min(threads, int(limit)) if limit.isdecimal() and int(limit) > 0 else threads
+    return min(threads, int(_OMP_LIMIT) or threads) if _OMP_LIMIT.isdecimal() else threads

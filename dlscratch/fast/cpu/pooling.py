@@ -32,7 +32,7 @@ def _max_pool(
         best, winner = load(x, corners[i]), splat(0)
         for cell in range(1, size):
             value = load(x, corners[i] + cells[cell])
-            wins = (value > best) | (value != value)
+            wins = (value > best) | (value != value)  # a NaN always wins
             best, winner = where(wins, value, best), where(wins, cell, winner)
         if relu:  # the ReLU before the pooling passes no gradient where it gave 0
             winner = where(best > 0, winner, NO_WINNER)
@@ -46,7 +46,7 @@ def _max_only(out: Floats, x: Floats, corners: Ints, count: int, cells: Ints, si
         best = load(x, corners[i])
         for cell in range(1, size):
             value = load(x, corners[i] + cells[cell])
-            best = where(best != best, best, at_least(best, value))
+            best = where(value != value, value, at_least(value, best))
         store(out, i * LANES, best)
 
 

@@ -98,8 +98,13 @@ class Program:
 
     def follow(self, fetch: Callable[[], Array]) -> Array:
         """Return an array of the user's, flat. If it is replaced, the calls use the new one."""
-        self._followed.append(_Followed(fetch))
-        return self._followed[-1].array.reshape(-1)
+        array = _readable(fetch())
+        self.substitute(array, fetch)
+        return array.reshape(-1)
+
+    def substitute(self, array: Array, fetch: Callable[[], Array]) -> None:
+        """At each run, point the calls that were written for `array` at what `fetch` returns."""
+        self._followed.append(_Followed(array, fetch))
 
     def run(self) -> None:
         calls, phases = self._tables or self._assemble()
@@ -134,9 +139,8 @@ class Program:
 class _Followed:
     """Keeps the addresses in a table of calls pointing at the current value of an attribute."""
 
-    def __init__(self, fetch: Callable[[], Array]) -> None:
-        self.fetch = fetch
-        self.array = np.require(fetch(), np.float32, ["C", "A"])
+    def __init__(self, array: Array, fetch: Callable[[], Array]) -> None:
+        self.array, self.fetch = array, fetch
 
     def locate(self, calls: Array) -> None:
         offsets = calls.reshape(-1) - self.array.ctypes.data
@@ -148,5 +152,10 @@ class _Followed:
         if current is not self.array:  # replaced, or in need of a contiguous copy each time
             if current.shape != self.array.shape:
                 raise ValueError(f"an array changed from {self.array.shape} to {current.shape}")
-            self.array = np.require(current, np.float32, ["C", "A"])
+            self.array = _readable(current)
             calls.reshape(-1)[self.places] = self.array.ctypes.data + self.offsets
+
+
+def _readable(array: Array) -> Array:
+    array = np.ascontiguousarray(array, np.float32)
+    return array if array.flags.aligned else array.copy()

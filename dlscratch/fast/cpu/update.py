@@ -97,7 +97,7 @@ def is_tunable_optimizer(optimizer: Any) -> bool:
 
 
 def is_writable_in_place(array: Array) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype == np.float32 and array.flags.carray
+    return isinstance(array, np.ndarray) and array.dtype.char == "f" and array.flags.carray
 
 
 class Update:

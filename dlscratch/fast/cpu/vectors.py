@@ -19,6 +19,8 @@ from dlscratch.fast.cpu.machine import LANES
 
 Vector = Any  # for annotations
 
+SQUARE = 4  # floats that fill the narrowest vector register of any CPU
+
 _INT = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(_INT, LANES)
@@ -183,6 +185,27 @@ def store(_: Any, pointer: Any, index: Any, x: Any) -> Any:
             builder.store(small, address(builder, *values[:2], lanes=_BYTES), align=1)
 
     return types.void(pointer, types.int64, _vector), generate
+
+
+@intrinsic
+def transpose_square(_: Any, target: Any, source: Any, starts: Any) -> Any:
+    """target[k * LANES + j] = source[starts[j] + k], for j and k below SQUARE."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        to, at, table = values
+        short, order = ir.VectorType(ir.FloatType(), SQUARE), ir.VectorType(_INT, SQUARE)
+        places = [builder.load(builder.gep(table, [_INT(j)])) for j in range(SQUARE)]
+        rows = [builder.load(address(builder, at, i, lanes=short), align=4) for i in places]
+        for _ in range(2):  # interleaving the two halves, twice over, is a transpose
+            rows = [
+                builder.shuffle_vector(rows[i], rows[i + 2], order(picks))
+                for i in range(2)
+                for picks in ([0, 4, 1, 5], [2, 6, 3, 7])
+            ]
+        for k, row in enumerate(rows):
+            builder.store(row, address(builder, to, _INT(k * LANES), lanes=short), align=4)
+
+    return types.void(target, source, starts), generate
 
 
 def _first(builder: Any, count: Any) -> Any:

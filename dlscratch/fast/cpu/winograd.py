@@ -19,8 +19,9 @@ from dlscratch.backend import Array
 from dlscratch.fast.cpu.direct import to_filters
 from dlscratch.fast.cpu.images import Frame
 from dlscratch.fast.cpu.machine import LANES
+from dlscratch.fast.cpu.packing import pack
 from dlscratch.fast.cpu.primitives import fill_zeros
-from dlscratch.fast.cpu.product import Matrix, multiply, pack
+from dlscratch.fast.cpu.product import Matrix, multiply
 from dlscratch.fast.cpu.program import MEMORY_COST, Program, Worker, buffer
 from dlscratch.fast.cpu.sandwich import Grids, Sandwich
 from dlscratch.fast.cpu.tensor import Layout, offsets, padded, steps

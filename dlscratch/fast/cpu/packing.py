@@ -1,0 +1,76 @@
+"""Copying the right matrix of a product into panels, one Vector wide and contiguous in depth.
+
+What makes it fast: whole rows move as Vectors, and a transposed matrix is turned in registers.
+"""
+
+import numpy as np
+
+from dlscratch.backend import Array
+from dlscratch.fast.cpu.compiler import Floats, Ints, Kernel
+from dlscratch.fast.cpu.machine import LANES
+from dlscratch.fast.cpu.product import Matrix
+from dlscratch.fast.cpu.program import Worker, buffer
+from dlscratch.fast.cpu.tensor import padded, steps
+from dlscratch.fast.cpu.vectors import (
+    SQUARE,
+    load,
+    load_first,
+    shifted,
+    store,
+    transpose_square,
+)
+
+
+def new_panels(depth: int, columns: int) -> Array:
+    return buffer(padded(columns) // LANES, depth, LANES)
+
+
+@Kernel
+def _pack_rows(
+    panels: Floats, panel_step: int, b: Floats, rows: Ints, first: int, depth: int, columns: int
+) -> None:
+    whole = columns // LANES
+    for k in range(depth):
+        row = shifted(b, rows[k] + first)
+        for panel in range(whole):
+            store(panels, panel * panel_step + k * LANES, load(row, panel * LANES))
+        if columns % LANES:
+            rest = load_first(row, whole * LANES, columns % LANES)
+            store(panels, whole * panel_step + k * LANES, rest)
+
+
+@Kernel
+def _pack_scattered(
+    panels: Floats, panel_step: int, b: Floats, rows: Ints, columns: Ints, depth: int, count: int
+) -> None:
+    for j in range(count):
+        target = shifted(panels, j // LANES * panel_step + j % LANES)
+        column = shifted(b, columns[j])
+        for k in range(depth):
+            target[k * LANES] = column[rows[k]]
+
+
+@Kernel
+def _pack_columns(
+    panels: Floats, panel_step: int, b: Floats, first: int, columns: Ints, depth: int, count: int
+) -> None:
+    """For a transposed matrix: square blocks of it are turned over in registers."""
+    for j in range(0, count, SQUARE):
+        target = shifted(panels, j // LANES * panel_step + j % LANES)
+        for k in range(0, depth, SQUARE):
+            k = min(k, depth - SQUARE)  # the last block overlaps the one before
+            transpose_square(shifted(target, k * LANES), shifted(b, first + k), shifted(columns, j))
+
+
+def pack(worker: Worker, panels: Array, b: Matrix) -> None:
+    """Copy `b` into (panels, depth, LANES)."""
+    depth, count = len(b.rows), len(b.columns)
+    assert panels.shape[1] == depth and len(panels) * LANES >= count
+    target = (panels, steps(panels)[0])
+    if np.all(np.diff(b.columns) == 1):
+        worker.call(_pack_rows, *target, b.data, b.rows, b.columns[0], depth, count)
+    elif depth >= SQUARE and np.all(np.diff(b.rows) == 1):
+        columns = np.pad(b.columns, (0, -count % SQUARE), "edge")
+        worker.call(_pack_columns, *target, b.data, b.rows[0], columns, depth, count)
+    else:
+        worker.call(_pack_scattered, *target, b.data, b.rows, b.columns, depth, count)
