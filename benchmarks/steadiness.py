@@ -36,7 +36,8 @@ run.train_step()
 start = time.perf_counter()
 run.train()
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-print(f"{{time.perf_counter() - start:.1f}} s, peak {{peak:.0f}} MB, data {{x.nbytes / 1e6:.0f}} MB")
+seconds = time.perf_counter() - start
+print(f"{{seconds:.1f}} s, peak {{peak:.0f}} MB, data {{x.nbytes / 1e6:.0f}} MB")
 """
 
 
@@ -120,7 +121,7 @@ def batch_sizes() -> None:
                 )
                 times.append([min(timed(job, 0.3)) for job in jobs])
                 time.sleep(0.2)  # for one thread pool to stop spinning before the other starts
-            rows[-1].append("{:.1f}, {:.1f}".format(*np.divide(*times)))
+            rows[-1].append("{:.1f}, {:.1f}".format(*np.divide(times[0], times[1])))
     print(table(rows, "<>>>>"))
 
 

@@ -1,5 +1,6 @@
 """What only a fresh process can show: the cache on disk, thread pools, and other CPUs."""
 
+import os
 import shutil
 
 import pytest
@@ -51,7 +52,7 @@ def test_honours_a_thread_limit(variable):
     )
 
 
-def test_two_python_threads_on_numbas_most_fragile_pool():
+def test_two_python_threads_train_separate_networks():
     code = """
 import copy, concurrent.futures, numpy as np
 from dlscratch import accelerate, models, optimizers
@@ -65,6 +66,21 @@ with concurrent.futures.ThreadPoolExecutor(2) as pool:
     assert list(pool.map(train, nets)) == alone
 """
     run_python("-c", code, NUMBA_THREADING_LAYER="workqueue")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_can_train_too():
+    code = """
+import multiprocessing, numpy as np
+from dlscratch import accelerate, models, optimizers
+plan = accelerate(models.SimpleConvNet(), "always")
+def step(_):
+    return float(plan.step(np.ones((32, 1, 28, 28)), np.arange(32) % 10, optimizers.SGD(0)))
+expected = step(0)
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    assert pool.map_async(step, range(4)).get(120) == [expected] * 4
+"""
+    run_python("-c", code)
 
 
 def test_the_width_follows_the_cpu():

@@ -49,7 +49,7 @@ class TunedNetwork:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with self.kernels.LOCK:
+        with self.kernels.POOL.lock:
             self._workshop.threads = self.kernels.thread_count()
             if self._has_own_layers and self.has_tuned_layers:
                 # BLAS threads keep spinning after a product, on the cores that our kernels need.

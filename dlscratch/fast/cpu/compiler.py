@@ -53,23 +53,16 @@ class Kernel:
             types.int64 if dtype is None else types.CPointer(numba.from_dtype(dtype))
             for dtype in self.dtypes
         ]
-        return compile_cached(numba.cfunc, types.void(*arguments), self.function, self.name)
-
-
-def compile_cached(
-    decorator: Callable[..., Any], signature: Any, function: Any, name: str, **options: Any
-) -> Any:
-    """Compile `function`, or load it from Numba's cache."""
-    # Numba would keep stale code after a helper in another file changed. It names cache files
-    # after the function, so a digest of all our sources in that name prevents it.
-    renamed = python_types.FunctionType(function.__code__, function.__globals__)
-    renamed.__qualname__ = f"{name}_{_sources_digest()}"
-    options = _OPTIONS | options
-    with event.install_listener("numba:run_pass", _NOTICE):
-        try:
-            return decorator(signature, cache=True, **options)(renamed)
-        except (RuntimeError, OSError):  # no folder for the cache can be written to
-            return decorator(signature, **options)(renamed)
+        compile_function = functools.partial(numba.cfunc, types.void(*arguments), **_OPTIONS)
+        # Numba would keep stale code after a helper in another file changed. It names cache files
+        # after the function, so a digest of all our sources in that name prevents it.
+        renamed = python_types.FunctionType(self.function.__code__, self.function.__globals__)
+        renamed.__qualname__ = f"{self.name}_{_sources_digest()}"
+        with event.install_listener("numba:run_pass", _NOTICE):
+            try:
+                return compile_function(cache=True)(renamed)
+            except (RuntimeError, OSError):  # no folder for the cache can be written to
+                return compile_function()(renamed)
 
 
 @functools.cache

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dlscratch.backend import Array
-from dlscratch.fast.cpu import runner
 from dlscratch.fast.cpu.compiler import Kernel
+from dlscratch.fast.cpu.runner import POOL, ROW
 
 # Waking another core takes a few microseconds: about this many multiply-adds.
 _WORK_WORTH_A_CORE = 200_000
@@ -68,7 +68,7 @@ class Worker:
                 self.arrays.append(argument)
             else:
                 raise TypeError(f"{kernel.name} needs {dtype}, but was given {argument.dtype}")
-        self.rows.append(row + [0] * (runner.MAX_ARGUMENTS - len(arguments)))
+        self.rows.append(row + [0] * (ROW - len(row)))
 
 
 class Program:
@@ -80,7 +80,7 @@ class Program:
         self.after: list[Callable[[], Any]] = []
         self._phases: list[list[Worker]] = []
         self._followed: list[_Followed] = []
-        self._tables: tuple[Array, Array] | None = None
+        self._job: tuple[int, int, int, int] | None = None
 
     def split(self, count: int, work: int, unit: int = 1) -> list[tuple[Worker, slice]]:
         """Start a phase, and share `count` items among as many cores as the work can keep busy.
@@ -107,30 +107,30 @@ class Program:
         self._followed.append(_Followed(array, fetch))
 
     def run(self) -> None:
-        calls, phases = self._tables or self._assemble()
+        self._job = self._job or self._assemble()
         for followed in self._followed:
-            followed.refresh(calls)
+            followed.refresh(self._calls)
         for action in self.before:
             action()
-        runner.run(calls, phases)
+        POOL.run(*self._job)
         for action in self.after:
             action()
 
-    def _assemble(self) -> tuple[Array, Array]:
+    def _assemble(self) -> tuple[int, int, int, int]:
         rows = [row for worker in self._workers() for row in worker.rows]
-        calls = np.array(rows, np.int64).reshape(-1, runner.MAX_ARGUMENTS + 1)
-        phases = np.zeros((len(self._phases), self.threads + 2), np.int64)
-        start = 0
-        for phase, workers in zip(phases, self._phases, strict=True):
-            bounds = start + np.cumsum([0, *(len(worker.rows) for worker in workers)])
+        self._calls = np.array(rows, np.int64).reshape(-1, ROW)
+        self._bounds = np.zeros((len(self._phases), self.threads + 2), np.int64)
+        start = self._calls.ctypes.data
+        for phase, workers in zip(self._bounds, self._phases, strict=True):
+            bounds = start + 8 * ROW * np.cumsum([0, *(len(worker.rows) for worker in workers)])
             phase[: len(workers) + 2] = len(workers), *bounds
             start = bounds[-1]
         for worker in self._workers():
             worker.rows.clear()
         for followed in self._followed:
-            followed.locate(calls)
-        self._tables = calls, phases
-        return self._tables
+            followed.locate(self._calls)
+        cores = max(map(len, self._phases), default=1)
+        return self._bounds.ctypes.data, len(self._bounds), self._bounds.strides[0], cores
 
     def _workers(self) -> Iterator[Worker]:
         return itertools.chain.from_iterable(self._phases)

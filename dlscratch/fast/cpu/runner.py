@@ -1,96 +1,153 @@
-"""The one parallel loop: it runs a table of kernel calls on all cores.
+"""Running a table of kernel calls on all cores.
 
-What makes it fast: a whole pass costs one call from Python, and one thread pool owns the cores.
+What makes it fast: a whole pass costs one call from Python. The calling thread posts each phase's
+tasks on a board, and it and the helper threads take them first come, first served. So nobody
+waits for a helper that is asleep, or whose core another program has taken.
+
+Numba's own pools wait for every thread at every phase, which on a busy machine costs a time
+slice each, and with OpenMP they abort a forked process.
 """
 
+import atexit
+import ctypes
 import functools
+import os
+import sys
 import threading
 from typing import Any
 
-import numba
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
+import numpy as np
 
-from dlscratch.backend import Array
-from dlscratch.fast.cpu.compiler import compile_cached, inline
-from dlscratch.fast.cpu.machine import IS_X86
-from dlscratch.fast.cpu.vectors import call_llvm
+from dlscratch.fast.cpu.compiler import Ints, Kernel, inline
+from dlscratch.fast.cpu.lowlevel import (
+    MAX_ARGUMENTS,
+    atomic_add,
+    atomic_advance,
+    atomic_read,
+    call_row,
+    pointer_to,
+    read_float_control,
+    write_float_control,
+)
+from dlscratch.fast.cpu.vectors import shifted
 
-MAX_ARGUMENTS = 20
+ROW = 1 + MAX_ARGUMENTS  # a call: the kernel's address, then its arguments
 
-# Numba's fallback thread pool aborts the process if two Python threads enter it at once.
-LOCK = threading.RLock()
+# Places on the board. Three counts of tasks only ever grow, and each has a cache line to itself.
+_POSTED, _FIRST, _BOUNDS, _TAKEN, _FINISHED, _YIELD = 0, 1, 2, 16, 32, 48
 
-_FLUSH_DENORMALS = 0x8040  # bits of x86's control register
-
-
-def run(calls: Array, phases: Array) -> None:
-    """Run the phases in order, and the workers of each phase side by side.
-
-    calls: a row for each call: the kernel's address, then its arguments
-    phases: a row for each phase: its number of workers, then the bounds of their rows in `calls`
-    """
-    with LOCK:
-        _compiled_run()(calls, phases)
-
-
-@functools.cache
-def _compiled_run() -> Any:
-    signature = types.void(types.int64[:, ::1], types.int64[:, ::1])
-    return compile_cached(numba.njit, signature, _run, "run", parallel=True, nogil=True)
-
-
-def _run(calls: Array, phases: Array) -> None:
-    for phase in range(len(phases)):
-        if phases[phase, 0] == 1:
-            _work(calls, phases[phase, 1], phases[phase, 2])
-        else:
-            for worker in numba.prange(phases[phase, 0]):
-                _work(calls, phases[phase, worker + 1], phases[phase, worker + 2])
+_LOOKS_BEFORE_YIELDING = 2000
+_YIELDS_BEFORE_SLEEPING = 500  # about a millisecond: longer than Python needs between two steps
+_FLUSH_DENORMALS = 0x8040
 
 
 @inline
-def _work(calls: Array, start: int, stop: int) -> None:
+def _take_a_task(board: Ints) -> bool:
+    """Run one task, if any is left. The board stays as it is until that task has finished."""
+    ticket = atomic_read(shifted(board, _TAKEN))
+    if ticket >= atomic_read(shifted(board, _POSTED)):
+        return False
+    if atomic_advance(shifted(board, _TAKEN), ticket):
+        _work(shifted(pointer_to(board[_BOUNDS]), ticket - board[_FIRST]))
+        atomic_add(shifted(board, _FINISHED), 1)
+    return True
+
+
+@inline
+def _work(bounds: Ints) -> None:
     # Floats below 1e-38, which decaying averages reach late in training, are many times slower
     # on x86. They count as 0 while our kernels run.
-    control = _read_control()
-    _write_control(control | _FLUSH_DENORMALS)
-    for row in range(start, stop):
-        _call(calls, row)
-    _write_control(control)
+    control = read_float_control()
+    write_float_control(control | _FLUSH_DENORMALS)
+    for address in range(bounds[0], bounds[1], 8 * ROW):
+        call_row(pointer_to(address))
+    write_float_control(control)
 
 
-@intrinsic
-def _call(_: Any, calls: Any, row: Any) -> Any:
-    """Call the kernel of one row. Pointers travel as integers do, and spare ones are ignored."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        word, width = ir.IntType(64), MAX_ARGUMENTS + 1
-        table = context.make_array(calls)(context, builder, values[0]).data
-        start = builder.gep(table, [builder.mul(values[1], word(width))])
-        kernel, *arguments = (builder.load(builder.gep(start, [word(i)])) for i in range(width))
-        function = ir.FunctionType(ir.VoidType(), [word] * MAX_ARGUMENTS)
-        builder.call(builder.inttoptr(kernel, function.as_pointer()), arguments)
-
-    return types.void(calls, types.int64), generate
-
-
-def _exchange_control(builder: Any, instruction: str, value: Any) -> Any:
-    slot = cgutils.alloca_once_value(builder, value)
-    if IS_X86:
-        pointer = builder.bitcast(slot, cgutils.voidptr_t)
-        call_llvm(builder, f"llvm.x86.sse.{instruction}", ir.VoidType(), pointer)
-    return builder.load(slot)
+@Kernel
+def _lead(board: Ints, phases: int, count: int, phase_bytes: int) -> None:
+    for phase in range(phases, phases + count * phase_bytes, phase_bytes):
+        tasks = pointer_to(phase)[0]
+        if tasks == 1:
+            _work(pointer_to(phase + 8))
+            continue
+        board[_FIRST], board[_BOUNDS] = board[_POSTED], phase + 8
+        goal, looks = atomic_add(shifted(board, _POSTED), tasks) + tasks, 0
+        while atomic_read(shifted(board, _FINISHED)) < goal:
+            looks = 0 if _take_a_task(board) else looks + 1
+            if looks > 100 * _LOOKS_BEFORE_YIELDING:  # the helper may be waiting for this very core
+                call_row(shifted(board, _YIELD))
 
 
-@intrinsic
-def _read_control(_: Any) -> Any:
-    zero = ir.IntType(32)(0)
-    return types.int32(), lambda c, builder, s, v: _exchange_control(builder, "stmxcsr", zero)
+@Kernel
+def _help(board: Ints) -> None:
+    looks = 0
+    while looks < _LOOKS_BEFORE_YIELDING * _YIELDS_BEFORE_SLEEPING:
+        looks = 0 if _take_a_task(board) else looks + 1
+        if looks % _LOOKS_BEFORE_YIELDING == _LOOKS_BEFORE_YIELDING - 1:
+            call_row(shifted(board, _YIELD))
 
 
-@intrinsic
-def _write_control(_: Any, bits: Any) -> Any:
-    return types.int32(types.int32), lambda c, b, s, v: _exchange_control(b, "ldmxcsr", v[0])
+class _Pool:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # there is one board, so Python threads take turns
+        self._board = np.zeros(_YIELD + ROW, np.int64)
+        self._board[_YIELD] = _address_of_yield()
+        self._board_address = self._board.ctypes.data
+        self._helpers: list[tuple[threading.Thread, threading.Event]] = []
+        self._is_closing = False
+
+    def run(self, phases: int, count: int, phase_bytes: int, cores: int) -> None:
+        """Run `count` phases in order, from the table at the address `phases`.
+
+        A phase's row holds its number of tasks, then the addresses that bound their calls.
+        """
+        with self.lock:
+            lead = _callable(_lead)
+            while len(self._helpers) < cores - 1 and not self._is_closing:
+                self._add_helper()
+            for _, awake in self._helpers[: cores - 1]:
+                if not awake.is_set():
+                    awake.set()
+            lead(self._board_address, phases, count, phase_bytes)
+
+    def close(self) -> None:
+        """Let the helpers leave compiled code before the interpreter frees it."""
+        with self.lock:
+            self._is_closing = True
+            for thread, awake in self._helpers:
+                awake.set()
+                thread.join()
+
+    def _add_helper(self) -> None:
+        help_for_a_while, awake = _callable(_help), threading.Event()
+
+        def serve() -> None:
+            while not self._is_closing and awake.wait():
+                help_for_a_while(self._board_address)
+                awake.clear()
+
+        thread = threading.Thread(target=serve, name="dlscratch helper", daemon=True)
+        thread.start()
+        self._helpers.append((thread, awake))
+
+
+@functools.cache
+def _callable(kernel: Kernel) -> Any:
+    """A call through ctypes lets go of the interpreter's lock."""
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(kernel.dtypes))(kernel.address)
+
+
+def _address_of_yield() -> Any:
+    """The system call that offers this core to another thread."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+POOL = _Pool()
+atexit.register(POOL.close)
+if hasattr(os, "register_at_fork"):  # a child has none of the threads, so it starts afresh
+    os.register_at_fork(after_in_child=lambda: _Pool.__init__(POOL))
