@@ -128,7 +128,8 @@ class Probe:
                 return _Outcome("passed", claimed, measured)
             step /= 8
             closer, closer_bend = self._slope(entries, weights, step)
-            if abs(closer - measured) < gap / 8 and min(bend, closer_bend) < gap / 2:
+            allowed = min(gap / 8, 0.01 * abs(measured) + self.precision.noise / step)
+            if abs(closer - measured) <= allowed and min(bend, closer_bend) < gap / 2:
                 return _Outcome("failed", claimed, measured)
             measured, bend = closer, closer_bend
         return _Outcome("inconclusive", claimed, measured)

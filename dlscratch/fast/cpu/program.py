@@ -130,7 +130,7 @@ class Program:
         for followed in self._followed:
             followed.locate(self._calls)
         cores = max(map(len, self._phases), default=1)
-        return self._bounds.ctypes.data, len(self._bounds), self._bounds.strides[0], cores
+        return self._bounds.ctypes.data, len(self._bounds), 8 * self._bounds.shape[1], cores
 
     def _workers(self) -> Iterator[Worker]:
         return itertools.chain.from_iterable(self._phases)
