@@ -15,12 +15,11 @@ import time
 import numpy as np
 
 from dlscratch import Trainer, plots
-from dlscratch.backend import to_numpy
 from dlscratch.cli import Chapter, positive_float, positive_int
 from dlscratch.models import SimpleConvNet
 from dlscratch.schedules import cosine, warmup
 
-chapter = Chapter("ch07_cnn", "Train a convolutional network on MNIST.")
+chapter = Chapter("ch07_cnn", "epochs", "kernels", "data")
 chapter.add_argument(
     "--recipe",
     choices=["default", "book"],
@@ -48,6 +47,14 @@ first_filters = net.params["W1"].copy()
 print(net.summary(x_train.shape[1:]))
 
 # %% [markdown]
+# Before we trust it, we work out one value of one map by the formula, and ask the layer for it.
+
+# %%
+conv = net.layers["Conv1"]
+by_hand = (conv.W[3] * x_train[0, :, 10:15, 12:17]).sum() + conv.b[3]
+assert np.allclose(by_hand, conv.forward(x_train[:1])[0, 3, 10, 12], atol=1e-5)
+
+# %% [markdown]
 # ## Training
 #
 # Each step takes a mini-batch, finds the gradient by backpropagation and lets Adam move the
@@ -64,7 +71,7 @@ trainer = Trainer(
     t_train,
     x_test,
     t_test,
-    epochs=options.epochs or (2 if options.quick else 20 if by_the_book else 10),
+    epochs=chapter.epochs(20 if by_the_book else 10, quick=2),
     mini_batch_size=options.batch_size,
     optimizer="Adam",
     optimizer_param={"lr": options.lr or (0.001 if by_the_book else 0.005)},
@@ -76,7 +83,7 @@ print("kernels:", trainer.plan.explain())
 start = time.perf_counter()
 trainer.train()
 seconds = time.perf_counter() - start
-net.save_params(chapter.out / "model.npz")
+chapter.save_model(net)
 print(f"test accuracy {trainer.test_acc_list[-1]:.2%} after {seconds:.1f} s")
 
 # %% [markdown]
@@ -86,12 +93,8 @@ print(f"test accuracy {trainer.test_acc_list[-1]:.2%} after {seconds:.1f} s")
 # them is what the network has learnt about these particular images and not about digits.
 
 # %%
-history = {
-    "train_loss": trainer.train_loss_list,
-    "train_accuracy": trainer.train_acc_list,
-    "test_accuracy": trainer.test_acc_list,
-}
-chapter.save_figure("learning_curves", plots.learning_curves(*history.values()))
+curves = trainer.train_loss_list, trainer.train_acc_list, trainer.test_acc_list
+chapter.save_figure("learning_curves", plots.learning_curves(*curves))
 
 # %% [markdown]
 # ## What the filters look for
@@ -111,16 +114,11 @@ chapter.save_figure("filters", plots.filters(banks))
 
 # %%
 scores = [trainer.plan.predict(x_test[i : i + 100]) for i in range(0, len(x_test), 100)]
-predicted = np.concatenate([to_numpy(batch) for batch in scores]).argmax(axis=1)
+predicted = np.concatenate(scores).argmax(axis=1)
 digits = [str(digit) for digit in range(10)]
 chapter.save_figure("confusion_matrix", plots.confusion_matrix(t_test, predicted, digits))
 
-chapter.finish(
-    test_accuracy=trainer.test_acc_list[-1],
-    seconds=seconds,
-    tuned=trainer.plan.tuned,
-    history=history,
-)
+chapter.finish(trainer, seconds=seconds)
 
 # %% [markdown]
 # ## Exercises

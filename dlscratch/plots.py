@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from dlscratch.backend import Array, to_numpy
 
-__all__ = ["confusion_matrix", "filters", "learning_curves", "running_mean"]
+__all__ = ["confusion_matrix", "filters", "images", "learning_curves", "running_mean"]
 
 
 def running_mean(values: Sequence[float], window: int) -> Array:
@@ -63,6 +63,19 @@ def filters(banks: Mapping[str, ArrayLike], columns: int = 10) -> Figure:
     return figure
 
 
+def images(pictures: Sequence[ArrayLike], titles: Sequence[str], columns: int = 10) -> Figure:
+    """Draw grey pictures in a grid, each under its title. Axes of length 1 are dropped."""
+    rows = max(math.ceil(len(titles) / columns), 1)
+    size = (1.15 * columns, 1.35 * rows + 0.3)
+    figure, cells = plt.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained")
+    for cell in cells.flat:
+        cell.set_axis_off()
+    for cell, picture, title in zip(cells.flat, pictures, titles, strict=False):
+        cell.imshow(to_numpy(picture).squeeze(), cmap="gray")
+        cell.set_title(title, size=9, parse_math=False)
+    return figure
+
+
 def confusion_matrix(labels: ArrayLike, predicted: ArrayLike, class_names: Sequence[str]) -> Figure:
     """Count how often each true class was taken for each other. Both arguments hold indices."""
     classes = len(class_names)
@@ -78,6 +91,6 @@ def confusion_matrix(labels: ArrayLike, predicted: ArrayLike, class_names: Seque
         axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, size=9)
     axes.set_xticks(range(classes), class_names, parse_math=False)
     axes.set_yticks(range(classes), class_names, parse_math=False)
-    title = f"{counts.sum() - counts.trace():,} mistakes in {counts.sum():,} images"
+    title = f"Mistakes: {counts.sum() - counts.trace():,} in {counts.sum():,} images"
     axes.set(title=title, xlabel="predicted class", ylabel="true class")
     return figure

@@ -1,3 +1,5 @@
+"""Every chapter, run with --quick as a reader would run it, on the CPU and on a GPU."""
+
 import json
 
 import numpy as np
@@ -6,57 +8,143 @@ from matplotlib import image
 
 from dlscratch import load_mnist, plots
 from dlscratch.models import SimpleConvNet
-from tests.conftest import has_real_gpu
+from tests.conftest import GPUS, has_real_gpu
 from tests.helpers import ROOT, STANDIN, assert_close, run_python
 
-CH07 = ROOT / "chapters" / "ch07_cnn.py"
+
+def learns(metrics):
+    return metrics["test_accuracy"] > 0.85
 
 
-def quick_run(folder, *flags, **environment):
-    output = run_python(CH07, "--quick", *flags, cwd=folder, **environment).stdout
-    return output, json.loads((folder / "runs/ch07_cnn/metrics.json").read_text())
+# For each chapter: its figures, and what its results must show.
+LESSONS = {
+    "ch02_perceptron": (
+        ["decision_lines"],
+        lambda m: (
+            m["truth"]["XOR"] == [0, 1, 1, 0] and m["missing"] == [[0, 1, 1, 0], [1, 0, 0, 1]]
+        ),
+    ),
+    "ch03_forward": (["activations", "predictions"], lambda m: m["test_accuracy"] > 0.95),
+    "ch04_gradients": (
+        ["descent", "gradient_field", "step_size", "training"],
+        lambda m: (
+            m["heights"]["0.12"] < 0.01 < m["heights"]["0.01"] < 15.75 < m["heights"]["0.34"]
+            and m["history"]["train_loss"][-1] < m["history"]["train_loss"][0]
+        ),
+    ),
+    "ch05_backprop": (["graph", "learning_curves"], lambda m: m["gradients_agree"] and learns(m)),
+    "ch05_your_own_layer": (
+        ["learnt_beta", "slopes"],
+        lambda m: (
+            m["hasty"] == "failed" and m["blamed"] == ["HastySwish1 (HastySwish)"] and learns(m)
+        ),
+    ),
+    "ch06_optimizers": (
+        ["mnist", "paths"],
+        lambda m: (
+            m["distances"]["Momentum"] < m["distances"]["SGD"]
+            and m["accuracies"]["Adam"] > m["accuracies"]["SGD"] + 0.2
+        ),
+    ),
+    "ch06_initialization": (
+        ["activations", "mnist"],
+        lambda m: (
+            m["spreads"]["ReLU, He"] > 10 * m["spreads"]["ReLU, Xavier"]
+            and m["accuracies"]["He"] > 0.5 > 0.2 > m["accuracies"]["0.01"]
+        ),
+    ),
+    "ch06_batchnorm": (
+        ["weight_scales"],
+        lambda m: (
+            m["accuracies"]["with"]["0.001"] > 0.7 > 0.2 > m["accuracies"]["without"]["0.001"]
+        ),
+    ),
+    "ch06_regularization": (
+        ["overfitting"],
+        lambda m: m["history"]["train_accuracy"][-1] > m["test_accuracy"] + 0.05 > 0.85,
+    ),
+    "ch06_search": (
+        ["search"],
+        lambda m: m["history"]["validation_accuracy"][-1] == max(m["trials"])[0] and learns(m),
+    ),
+    "ch07_convolution": (
+        ["filters"],
+        lambda m: m["shapes"] == [[24] * 2, [28] * 2, [14] * 2, [8] * 2],
+    ),
+    "ch07_cnn": (["confusion_matrix", "filters", "learning_curves"], learns),
+    "ch08_deep": (
+        ["learning_curves", "mistakes"],
+        lambda m: (
+            m["test_accuracy"] > 0.6 and abs(m["float16_accuracy"] - m["test_accuracy"]) < 0.01
+        ),
+    ),
+}
+
+
+def quick_run(name, folder, *flags, **environment):
+    output = run_python(ROOT / f"chapters/{name}.py", "--quick", *flags, cwd=folder, **environment)
+    return output.stdout, json.loads((folder / "runs" / name / "metrics.json").read_text())
+
+
+def test_every_chapter_is_tested():
+    assert {path.stem for path in (ROOT / "chapters").glob("*.py")} == set(LESSONS)
+
+
+@pytest.mark.parametrize("where", ["cpu", *GPUS])
+@pytest.mark.parametrize("name", LESSONS)
+def test_chapter(name, where, tmp_path):
+    if where == "real" and not has_real_gpu():
+        pytest.skip("needs a GPU")
+    device = "cpu" if where == "cpu" else "gpu"
+    environment = {"PYTHONPATH": STANDIN} if where == "standin" else {}
+    _, metrics = quick_run(name, tmp_path, "--device", device, **environment)
+
+    (figures, holds), out = LESSONS[name], tmp_path / "runs" / name
+    assert metrics["device"] == device and holds(metrics), metrics | {"history": ...}
+    assert sorted(path.stem for path in out.glob("*.png")) == figures
+    assert all(image.imread(path).std() > 0.02 for path in out.glob("*.png"))
+    assert (out / "model.npz").exists() == ("history" in metrics)
+
+
+def test_ch08s_best_recipe_on_a_validation_split(tmp_path):
+    _, metrics = quick_run("ch08_deep", tmp_path, "--recipe", "best", "--validate")
+    assert metrics["held_out"] and metrics["tuned"] and learns(metrics)
 
 
 @pytest.fixture(scope="module")
-def on_cpu(tmp_path_factory):
+def ch07(tmp_path_factory):
     folder = tmp_path_factory.mktemp("any folder")
-    return folder / "runs/ch07_cnn", *quick_run(folder)
+    return folder / "runs/ch07_cnn", *quick_run("ch07_cnn", folder)
 
 
-def test_ch07_on_the_cpu(on_cpu):
-    out, output, metrics = on_cpu
-    assert all(
-        text in output for text in ("device: cpu", "433,890", "tuned CPU kernels", "epoch 2/2")
-    )
-    assert (metrics["device"], metrics["tuned"]) == ("cpu", True) and metrics["seconds"] > 0
-    for name in ("learning_curves", "filters", "confusion_matrix"):
-        assert image.imread(out / f"{name}.png").std() > 0.02
-
+def test_ch07_says_what_it_runs_and_saves_what_it_trained(ch07):
+    out, output, metrics = ch07
+    assert all(text in output for text in ("device: cpu", "433,890", "tuned CPU", "epoch 2/2"))
+    assert metrics["tuned"] is True and metrics["seconds"] > 0
     net, (_, (x, t)) = SimpleConvNet(), load_mnist(flatten=False)
     net.load_params(out / "model.npz")
-    assert net.accuracy(x[:1000], t[:1000]) == metrics["test_accuracy"] > 0.85
+    assert net.accuracy(x[:1000], t[:1000]) == metrics["test_accuracy"]
 
 
-def test_the_same_seed_gives_the_same_run(on_cpu, tmp_path):
-    assert quick_run(tmp_path)[1]["history"] == on_cpu[2]["history"]
-    assert quick_run(tmp_path, "--seed", "1")[1]["history"] != on_cpu[2]["history"]
+def test_the_same_seed_gives_the_same_run(ch07, tmp_path):
+    assert quick_run("ch07_cnn", tmp_path)[1]["history"] == ch07[2]["history"]
+    assert quick_run("ch07_cnn", tmp_path, "--seed", "1")[1]["history"] != ch07[2]["history"]
 
 
-@pytest.mark.parametrize("card", ["standin", pytest.param("real", marks=pytest.mark.gpu)])
-def test_ch07_on_a_gpu(on_cpu, tmp_path, card):
-    if card == "real" and not has_real_gpu():
-        pytest.skip("needs a GPU")
-    environment = {"PYTHONPATH": STANDIN} if card == "standin" else {}
-    output, metrics = quick_run(tmp_path, "--device", "auto", **environment)
-    assert "device: gpu (chosen automatically)" in output
-    assert (metrics["device"], metrics["tuned"]) == ("gpu", False) and metrics[
-        "test_accuracy"
-    ] > 0.85
-    assert_close(metrics["history"]["train_loss"][:3], on_cpu[2]["history"]["train_loss"][:3], 1e-3)
+def test_auto_says_what_it_chose_and_starts_the_same_run(ch07, tmp_path):
+    output, metrics = quick_run("ch07_cnn", tmp_path, "--device", "auto", PYTHONPATH=STANDIN)
+    assert "device: gpu (chosen automatically)" in output and metrics["tuned"] is False
+    assert_close(metrics["history"]["train_loss"][:3], ch07[2]["history"]["train_loss"][:3], 1e-3)
+
+
+def test_a_lesson_on_the_second_card(tmp_path):
+    _, metrics = quick_run("ch03_forward", tmp_path, "--device", "gpu:1", PYTHONPATH=STANDIN)
+    assert metrics["device"] == "gpu:1"
 
 
 def test_the_books_recipe(tmp_path):
-    _, metrics = quick_run(tmp_path, "--recipe", "book", "--epochs", "1", "--kernels", "never")
+    flags = "--recipe", "book", "--epochs", "1", "--kernels", "never"
+    _, metrics = quick_run("ch07_cnn", tmp_path, *flags)
     losses = metrics["history"]["train_loss"]
     assert not metrics["tuned"] and len(losses) == 40
     assert losses[0] == pytest.approx(np.log(10), abs=0.01)  # tiny weights: all classes alike
@@ -75,9 +163,10 @@ def test_the_books_recipe(tmp_path):
         (["--quick", "--lr", "1e30"], "lower learning rate"),
     ],
 )
-def test_trouble_gets_one_line(on_cpu, tmp_path, flags, cause):
+def test_trouble_gets_one_line(ch07, tmp_path, flags, cause):
     (tmp_path / "cupy.py").write_text("raise ModuleNotFoundError(name='cupy')")
-    result = run_python(CH07, *flags, cwd=tmp_path, check=False, PYTHONPATH=tmp_path)
+    script = ROOT / "chapters/ch07_cnn.py"
+    result = run_python(script, *flags, cwd=tmp_path, check=False, PYTHONPATH=tmp_path)
     (line,) = result.stderr.splitlines()
     assert result.returncode != 0 and cause in line
 
@@ -85,4 +174,4 @@ def test_trouble_gets_one_line(on_cpu, tmp_path, flags, cause):
 def test_class_names_stay_text(tmp_path):
     figure = plots.confusion_matrix([0, 1, 1], [0, 0, 1], ["$5 or $^", r"$\nonsense$"])
     figure.savefig(tmp_path / "figure.png")
-    assert figure.axes[0].get_title() == "1 mistakes in 3 images"
+    assert figure.axes[0].get_title() == "Mistakes: 1 in 3 images"

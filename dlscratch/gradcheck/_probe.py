@@ -126,7 +126,7 @@ class Probe:
             gap = abs(claimed - measured)
             if gap <= self.precision.tolerance * scale + self.precision.noise / step < np.inf:
                 return _Outcome("passed", claimed, measured)
-            step /= 8
+            step /= np.e**2  # no whole number, or both steps could fall in with one period
             closer, closer_bend = self._slope(entries, weights, step)
             allowed = min(gap / 8, 0.01 * abs(measured) + self.precision.noise / step)
             if abs(closer - measured) <= allowed and min(bend, closer_bend) < gap / 2:

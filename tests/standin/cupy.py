@@ -24,6 +24,7 @@ UFUNCS = dict.fromkeys(
     (),
 )
 FUNCTIONS = {
+    "allclose": ("atol", "rtol"),
     "broadcast_to": (),
     "clip": (),
     "concatenate": ("axis",),

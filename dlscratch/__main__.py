@@ -1,0 +1,3 @@
+from dlscratch.cli._main import main
+
+main()
