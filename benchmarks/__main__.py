@@ -16,7 +16,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--skip", nargs="+", default=[], help="contenders with this in their name")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1, help="for each contender in a round")
     parser.add_argument("--chart", type=Path, help="draw the results to this file")
     options = parser.parse_args()
@@ -39,7 +39,7 @@ def main() -> None:
         workload = WORKLOADS[key]
         if workload.kind == "race":
             runners = [name for name in names if name != TEXTBOOK and "JAX" not in name]
-            results = measure_race(key, runners, min(options.rounds, 3))
+            results = measure_race(key, runners, options.rounds)
         else:
             results = measure(key, names, options.rounds, options.seconds)
         measured[workload] = results

@@ -32,6 +32,10 @@ class Contender:
     options: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def compiles(self) -> bool:
+        return self.package != "torch" or "compiled" in self.options
+
     def model(self, net: Network, workload: Workload) -> Model:
         module = importlib.import_module(f"benchmarks.{self.module}")
         return module.Implementation(net, workload, **self.options)

@@ -55,11 +55,13 @@ def measure(workload: str, names: list[str], rounds: int, seconds: float) -> dic
 
 
 def measure_race(workload: str, names: list[str], rounds: int) -> dict[str, Result]:
-    """Time whole processes. A first run of each, not counted, fills its compiler's cache."""
+    """Time whole processes. Those that compile get a first run, not counted, to fill their cache."""
     results = {name: Result() for name in names}
     with tempfile.TemporaryDirectory() as cache:
         for is_counted in [False] + [True] * rounds:
             for name, result in results.items():
+                if not is_counted and not CONTENDERS[name].compiles:
+                    continue
                 start = time.perf_counter()
                 with _start(workload, name, cache) as process:
                     answer = _read(process, name)

@@ -35,7 +35,7 @@ assert np.allclose(1 / (1 + np.exp(-a)), sigmoid(a))
 
 figure, panels = plt.subplots(1, 5, figsize=(12, 2.7), sharey=True)
 for panel, h in zip(panels, [step_function, sigmoid, tanh, relu, elu], strict=True):
-    panel.plot(to_numpy(a), to_numpy(h(a)))  # type: ignore[operator]
+    panel.plot(to_numpy(a), to_numpy(h(a)))
     panel.set(title=h.__name__, xlabel="a", ylim=(-1.3, 2.5))
     panel.grid(alpha=0.3)
 panels[0].set_ylabel("h(a)")

@@ -62,7 +62,7 @@ for scale in scales:
     for name, results in accuracies.items():
         seed(options.seed)
         net = MultiLayerNet(784, [100] * 4, 10, weight_init_std=scale, use_batchnorm=name == "with")
-        trainer = Trainer(net, *train, *test, chapter.epochs(2, quick=3), verbose=False)
+        trainer = Trainer(net, *train, *test, chapter.epochs(2, quick=6), verbose=False)
         try:
             trainer.train()
             results[scale] = trainer.test_acc_list[-1]

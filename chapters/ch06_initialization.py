@@ -76,7 +76,7 @@ figure, panel = plt.subplots(figsize=(7, 4.4))
 accuracies = {}
 for scale in (0.01, "Xavier", "He"):
     seed(options.seed)
-    net = MultiLayerNet(784, [100] * 6, 10, weight_init_std=scale)  # type: ignore[arg-type]
+    net = MultiLayerNet(784, [100] * 6, 10, weight_init_std=scale)
     trainer = Trainer(net, *train, *test, chapter.epochs(4, quick=3), verbose=False)
     trainer.train()
     accuracies[scale] = trainer.test_acc_list[-1]

@@ -45,7 +45,7 @@ trials, best = [], None
 for _ in range(options.trials or (6 if options.quick else 60)):
     rate, decay = 10 ** np.random.uniform(-4, 0), 10 ** np.random.uniform(-7, -1)
     net = MultiLayerNet(784, [100, 100], 10, weight_decay_lambda=decay)
-    epochs = chapter.epochs(5, quick=2)
+    epochs = chapter.epochs(5, quick=5)
     trainer = Trainer(
         net, *train, *validation, epochs, 100, "Momentum", {"lr": rate}, verbose=False
     )

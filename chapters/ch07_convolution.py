@@ -22,7 +22,7 @@ from dlscratch.layers import Convolution, Pooling, im2col
 
 chapter = Chapter("ch07_convolution", "data")
 options = chapter.start()
-(images, _), _ = chapter.load_data(flatten=False)
+(images, _labels), _test = chapter.load_data(flatten=False)
 
 # %% [markdown]
 # ## As loops
@@ -84,7 +84,7 @@ for convolve in (convolve_by_loops, convolve_by_im2col):
     synchronize()
     seconds.append(time.perf_counter() - start)
     print(f"{convolve.__name__:19} {1000 * seconds[-1]:7.1f} ms")
-assert np.allclose(*outputs, atol=1e-4)
+assert np.allclose(outputs[0], outputs[1], atol=1e-4)
 
 # %% [markdown]
 # ## Pooling

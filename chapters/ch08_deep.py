@@ -97,7 +97,7 @@ trainer = Trainer(
     t_train,
     x_test,
     t_test,
-    epochs=chapter.epochs(20 if is_best else 15),
+    epochs=chapter.epochs(20 if is_best else 15, quick=3),
     mini_batch_size=25 if options.quick else 100,
     optimizer="AdamW",
     optimizer_param={"lr": 0.003 if is_best else 0.002, "weight_decay": 0.05},

@@ -20,6 +20,7 @@ from dlscratch.gradcheck._subjects import (
 )
 
 _JITTER = 1e-3
+_FURTHER_POINTS = 2
 _ROUNDINGS = 20  # how many roundings' worth of error one value of f may carry
 # By the bytes in a float of the output. A round step could fall in with a periodic function.
 _STEP_AND_TOLERANCE = {8: (2**-19.9, 1e-4), 4: (2**-8.4, 3e-3)}
@@ -73,7 +74,21 @@ def assert_gradients(target: Any, *inputs: Any, **options: Any) -> Report:
 
 
 def _rows(subject: Subject, rewind: Reset, rng: np.random.Generator) -> list[Row]:
+    """One unit right on a kink spoils every probe that feeds it, so those get another point."""
     subject.find_tensors()
+    rows = _rows_nearby(subject, rewind, rng, skipped=set())
+    for _ in range(_FURTHER_POINTS):
+        settled = {row.name for row in rows if row.status != "inconclusive"}
+        if len(settled) == len(rows):
+            break
+        again = {row.name: row for row in _rows_nearby(subject, rewind, rng, settled)}
+        rows = [row if row.name in settled else again[row.name] for row in rows]
+    return rows
+
+
+def _rows_nearby(
+    subject: Subject, rewind: Reset, rng: np.random.Generator, skipped: set[str]
+) -> list[Row]:
     tensors = {name: tensor for name, tensor in subject.tensors.items() if tensor.size}
     if not tensors:
         raise ValueError(f"{subject.name} has no gradient to check: no float input or parameter")
@@ -105,6 +120,8 @@ def _rows(subject: Subject, rewind: Reset, rng: np.random.Generator) -> list[Row
     first_shape = np.shape(subject.inputs[0])
     rows, is_resolved = [], False
     for name, tensor in tensors.items():
+        if name in skipped:
+            continue
         if cause := malformed(claimed.get(name), tensor.shape):
             rows.append(Row(name, tensor.shape, "failed", cause=cause))
             continue

@@ -126,11 +126,14 @@ class Probe:
             gap = abs(claimed - measured)
             if gap <= self.precision.tolerance * scale + self.precision.noise / step < np.inf:
                 return _Outcome("passed", claimed, measured)
-            step /= np.e**2  # no whole number, or both steps could fall in with one period
+            step /= 8
             closer, closer_bend = self._slope(entries, weights, step)
             allowed = min(gap / 8, 0.01 * abs(measured) + self.precision.noise / step)
             if abs(closer - measured) <= allowed and min(bend, closer_bend) < gap / 2:
-                return _Outcome("failed", claimed, measured)
+                # Steps in a whole ratio could both fall in with the period of a fine ripple.
+                between, _ = self._slope(entries, weights, step * np.e)
+                if abs(between - measured) <= allowed:
+                    return _Outcome("failed", claimed, measured)
             measured, bend = closer, closer_bend
         return _Outcome("inconclusive", claimed, measured)
 
