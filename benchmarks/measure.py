@@ -55,7 +55,7 @@ def measure(workload: str, names: list[str], rounds: int, seconds: float) -> dic
 
 
 def measure_race(workload: str, names: list[str], rounds: int) -> dict[str, Result]:
-    """Time whole processes. Those that compile get a first run, not counted, to fill their cache."""
+    """Time whole processes. Those that compile get an uncounted first run to fill their cache."""
     results = {name: Result() for name in names}
     with tempfile.TemporaryDirectory() as cache:
         for is_counted in [False] + [True] * rounds:

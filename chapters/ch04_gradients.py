@@ -16,6 +16,7 @@ from dlscratch.backend import Array, to_device, to_numpy
 from dlscratch.cli import Chapter, positive_int
 from dlscratch.functions import cross_entropy_error, sum_squared_error
 from dlscratch.gradient import gradient_descent, numerical_diff, numerical_gradient
+from dlscratch.layers import AveragePooling
 from dlscratch.models import TwoLayerNet
 
 chapter = Chapter("ch04_gradients", "data")
@@ -123,11 +124,14 @@ chapter.save_figure("descent", figure)
 # measure the loss on a random *mini-batch* of 100 images, not on all of them.
 
 # %%
-(x_train, t_train), (x_test, t_test) = chapter.load_data()
+(x_train, t_train), (x_test, t_test) = chapter.load_data(flatten=False)
+pixels, classes = chapter.sizes
+block_h, block_w = (max(side // 7, 1) for side in x_train.shape[2:])  # 4x4 blocks, for MNIST
+shrink = AveragePooling(block_h, block_w, stride=max(block_h, block_w))
 x_train, x_test = (
-    images.reshape(-1, 7, 4, 7, 4).mean(axis=(2, 4)).reshape(-1, 49) for images in (x_train, x_test)
+    shrink.forward(images).mean(axis=1).reshape(len(images), -1) for images in (x_train, x_test)
 )
-net = TwoLayerNet(49, 12, 10, weight_init_std="he")
+net = TwoLayerNet(x_train.shape[1], 12, classes, weight_init_std="he")
 steps = options.steps or (5 if options.quick else 200)
 
 losses, began = [], time.perf_counter()
@@ -154,7 +158,7 @@ chapter.save_figure("training", figure)
 
 # %%
 size = sum(p.size for p in net.params.values())
-full_size = sum(p.size for p in TwoLayerNet(784, 100, 10).params.values())
+full_size = sum(p.size for p in TwoLayerNet(pixels, 100, classes).params.values())
 hours = seconds / steps * full_size / size * 6000 / 3600
 print(f"test accuracy {accuracy:.1%} after {2 * size * steps:,} forward passes in {seconds:.0f} s")
 print(f"10 epochs with {full_size:,} weights instead of {size} would take over {hours:.0f} hours")

@@ -79,7 +79,8 @@ chapter.save_figure("graph", figure)
 
 # %%
 (x_train, t_train), (x_test, t_test) = chapter.load_data()
-W1, b1, W2, b2 = he((784, 100)), zeros(100), he((100, 10)), zeros(10)
+pixels, classes = chapter.sizes  # 784 and 10, for MNIST
+W1, b1, W2, b2 = he((pixels, 100)), zeros(100), he((100, classes)), zeros(classes)
 
 
 def gradient_by_hand(x: Array, t: Array) -> dict[str, Array]:
@@ -87,7 +88,7 @@ def gradient_by_hand(x: Array, t: Array) -> dict[str, Array]:
     z1 = np.maximum(a1, 0)
     y = softmax(z1 @ W2 + b2)
 
-    one_hot = t.reshape(-1, 1) == to_device(np.arange(10), chapter.device)
+    one_hot = t.reshape(-1, 1) == to_device(np.arange(classes), chapter.device)
     da2 = (y - one_hot) / len(x)
     da1 = (da2 @ W2.T) * (a1 > 0)
     return {"W1": x.T @ da1, "b1": da1.sum(axis=0), "W2": z1.T @ da2, "b2": da2.sum(axis=0)}
@@ -95,6 +96,7 @@ def gradient_by_hand(x: Array, t: Array) -> dict[str, Array]:
 
 layers, last_layer = [Affine(W1, b1), Relu(), Affine(W2, b2)], SoftmaxWithLoss()
 net = Network(layers, last_layer)
+net.info["input_shape"] = [pixels]  # saved with it, for `dlscratch predict`
 x, t = x_train[:10], t_train[:10]
 assert compare_gradients(gradient_by_hand(x, t), net.gradient(x, t)).ok
 
@@ -104,7 +106,7 @@ assert compare_gradients(gradient_by_hand(x, t), net.gradient(x, t)).ok
 # Chapter 4's method is slow but hard to get wrong, which makes it the perfect test of this one.
 
 # %%
-small = TwoLayerNet(784, 2 if chapter.options.quick else 20, 10, weight_init_std="he")
+small = TwoLayerNet(pixels, 2 if chapter.options.quick else 20, classes, weight_init_std="he")
 small.gradient(x, t)  # once to warm up, so that the timing is fair
 results, seconds = [], []
 for method in (small.gradient, small.numerical_gradient):

@@ -75,12 +75,12 @@ chapter.save_figure("slopes", figure)
 
 
 # %%
-def network_with(activation: object, inputs: int, hidden: int) -> Network:
-    first, second = Affine(he((inputs, hidden)), zeros(hidden)), Affine(he((hidden, 10)), zeros(10))
-    return Network([first, activation, second])
+def network_with(activation: object, inputs: int, hidden: int, outputs: int) -> Network:
+    first = Affine(he((inputs, hidden)), zeros(hidden))
+    return Network([first, activation, Affine(he((hidden, outputs)), zeros(outputs))])
 
 
-network_report = check_gradients(network_with(HastySwish(4), 3, 4), x, np.arange(8))
+network_report = check_gradients(network_with(HastySwish(4), 3, 4, 10), x, np.arange(8))
 print(network_report)
 
 # %% [markdown]
@@ -110,7 +110,8 @@ print(assert_gradients(Swish(3), x))  # this line is a complete test for pytest
 
 # %%
 train, test = chapter.load_data()
-net = network_with(Swish(64), 784, 64)
+pixels, classes = chapter.sizes
+net = network_with(Swish(64), pixels, 64, classes)
 trainer = Trainer(net, *train, *test, chapter.epochs(5, quick=2), 100, "Adam", {"lr": 0.003})
 print("kernels:", trainer.plan.explain())
 trainer.train()

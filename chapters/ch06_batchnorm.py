@@ -56,18 +56,21 @@ print("running variance", to_numpy(layer.running_var).round(1), "(the truth is 2
 
 # %%
 train, test = chapter.load_data()
+pixels, classes = chapter.sizes
 scales = [0.001, 0.1] if options.quick else [1, 0.3, 0.001, 0.003, 0.01, 0.03, 0.1]
 accuracies: dict[str, dict[float, float]] = {"without": {}, "with": {}}
 for scale in scales:
     for name, results in accuracies.items():
         seed(options.seed)
-        net = MultiLayerNet(784, [100] * 4, 10, weight_init_std=scale, use_batchnorm=name == "with")
+        net = MultiLayerNet(
+            pixels, [100] * 4, classes, weight_init_std=scale, use_batchnorm=name == "with"
+        )
         trainer = Trainer(net, *train, *test, chapter.epochs(2, quick=6), verbose=False)
         try:
             trainer.train()
             results[scale] = trainer.test_acc_list[-1]
         except DivergedError:
-            results[scale] = 0.1
+            results[scale] = 1 / classes
         print(f"weights of {scale:<6} {name:8}batch norm: {results[scale]:.2%}")
 
 # %% [markdown]

@@ -72,11 +72,12 @@ chapter.save_figure("activations", figure)
 
 # %%
 train, test = chapter.load_data()
+pixels, classes = chapter.sizes
 figure, panel = plt.subplots(figsize=(7, 4.4))
 accuracies = {}
 for scale in (0.01, "Xavier", "He"):
     seed(options.seed)
-    net = MultiLayerNet(784, [100] * 6, 10, weight_init_std=scale)
+    net = MultiLayerNet(pixels, [100] * 6, classes, weight_init_std=scale)
     trainer = Trainer(net, *train, *test, chapter.epochs(4, quick=3), verbose=False)
     trainer.train()
     accuracies[scale] = trainer.test_acc_list[-1]

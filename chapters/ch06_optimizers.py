@@ -79,11 +79,12 @@ chapter.save_figure("paths", figure)
 
 # %%
 train, test = chapter.load_data()
+pixels, classes = chapter.sizes
 figure, panel = plt.subplots(figsize=(7, 4.4))
 accuracies = {}
 for name in ("SGD", "Momentum", "AdaGrad", "RMSprop", "Adam"):
     seed(options.seed)
-    net = MultiLayerNet(784, [100, 100, 100], 10)
+    net = MultiLayerNet(pixels, [100, 100, 100], classes)
     trainer = Trainer(net, *train, *test, chapter.epochs(4), optimizer=name, verbose=False)
     trainer.train()
     accuracies[name] = trainer.test_acc_list[-1]
@@ -95,7 +96,8 @@ chapter.save_figure("mnist", figure)
 
 # %% [markdown]
 # SGD is far behind, but be fair to it: with $\alpha = 0.9$, momentum's steps add up to ten times
-# as long. The real appeal of Adam is that its default rate is about right for most networks.
+# as long. RMSprop's default rate is too high here, as its leap at the start shows. The real appeal
+# of Adam is that its default rate is about right for most networks.
 
 # %%
 chapter.save_model(net)

@@ -25,6 +25,7 @@ from dlscratch.models import MultiLayerNet
 chapter = Chapter("ch06_regularization", "epochs", "kernels", "data")
 options = chapter.start()
 (x_train, t_train), test = chapter.load_data()
+pixels, classes = chapter.sizes
 
 # %% [markdown]
 # ## Both by hand
@@ -32,7 +33,7 @@ options = chapter.start()
 # Weight decay is one more term in the gradient, which pulls each weight towards zero.
 
 # %%
-net = MultiLayerNet(784, [20], 10)
+net = MultiLayerNet(pixels, [20], classes)
 by_hand = net.gradient(x_train[:10], t_train[:10])["W1"] + 0.1 * net.params["W1"]
 net.weight_decay_lambda = 0.1
 assert np.allclose(by_hand, net.gradient(x_train[:10], t_train[:10])["W1"], atol=1e-6)
@@ -64,7 +65,7 @@ trainers = {}
 test_losses: dict[str, list[float]] = {name: [] for name in remedies}
 for name, remedy in remedies.items():
     seed(options.seed)
-    net = MultiLayerNet(784, [256, 256], 10, **remedy)
+    net = MultiLayerNet(pixels, [256, 256], classes, **remedy)
     epochs = chapter.epochs(100, quick=10)
     trainers[name] = trainer = Trainer(
         net, *few, *test, epochs, 100, "Momentum", {"lr": 0.05}, verbose=False
@@ -90,9 +91,12 @@ for (top, bottom), (name, trainer) in zip(panels.T, trainers.items(), strict=Tru
     after = np.arange(1, trainer.epochs + 1)
     top.plot(after, 100 * np.array(trainer.train_acc_list), label="train")
     top.plot(after, 100 * np.array(trainer.test_acc_list), label="test")
-    top.set(title=f"{name}: {trainer.test_acc_list[-1]:.1%} on the test set", ylim=(80, 101))
+    top.set(title=f"{name}: {trainer.test_acc_list[-1]:.1%} on the test set")
     bottom.plot(after, test_losses[name], color="tab:orange")
     bottom.set_xlabel("epoch")
+final_losses = [losses[-1] for losses in test_losses.values()]
+panels[1, 0].set_ylim(0.5 * min(final_losses), 1.5 * max(final_losses))
+panels[0, 0].set_ylim(100 * trainer.test_acc_list[-1] - 10, 101)
 panels[0, 0].set_ylabel("accuracy (%)")
 panels[0, 0].legend()
 panels[1, 0].set_ylabel("test loss, without the decay term")

@@ -31,6 +31,7 @@ options = chapter.start()
 
 # %%
 (x, t), (x_test, t_test) = chapter.load_data()
+pixels, classes = chapter.sizes
 order = to_device(np.random.permutation(len(x)), chapter.device)
 held_out, kept = order[: len(x) // 6], order[len(x) // 6 :][:10_000]
 train, validation = (x[kept], t[kept]), (x[held_out], t[held_out])
@@ -44,7 +45,7 @@ train, validation = (x[kept], t[kept]), (x[held_out], t[held_out])
 trials, best = [], None
 for _ in range(options.trials or (6 if options.quick else 60)):
     rate, decay = 10 ** np.random.uniform(-4, 0), 10 ** np.random.uniform(-7, -1)
-    net = MultiLayerNet(784, [100, 100], 10, weight_decay_lambda=decay)
+    net = MultiLayerNet(pixels, [100, 100], classes, weight_decay_lambda=decay)
     epochs = chapter.epochs(5, quick=5)
     trainer = Trainer(
         net, *train, *validation, epochs, 100, "Momentum", {"lr": rate}, verbose=False
@@ -52,7 +53,7 @@ for _ in range(options.trials or (6 if options.quick else 60)):
     try:
         trainer.train()
     except DivergedError:
-        trials.append((0.1, rate, decay))  # no better than guessing
+        trials.append((1 / classes, rate, decay))  # no better than guessing
         continue
     trials.append((trainer.test_acc_list[-1], rate, decay))
     if best is None or trainer.test_acc_list[-1] > best.test_acc_list[-1]:
@@ -71,7 +72,8 @@ for accuracy, rate, decay in trials[:5]:
 # %%
 accuracies, rates, decays = np.transpose(trials)
 figure, panel = plt.subplots(figsize=(7, 4.8))
-dots = panel.scatter(rates, decays, c=100 * accuracies, s=70, vmin=80, edgecolors="grey")
+percent = 100 * accuracies
+dots = panel.scatter(rates, decays, c=percent, s=70, vmin=percent[0] - 15, edgecolors="grey")
 panel.scatter(rates[0], decays[0], s=260, facecolors="none", edgecolors="red", label="the best")
 panel.set(xscale="log", yscale="log", xlabel="learning rate", ylabel="weight decay")
 panel.set_title(f"{len(trials)} random trials")

@@ -19,7 +19,7 @@ from dlscratch.cli import Chapter, positive_float, positive_int
 from dlscratch.models import SimpleConvNet
 from dlscratch.schedules import cosine, warmup
 
-chapter = Chapter("ch07_cnn", "epochs", "kernels", "data")
+chapter = Chapter("ch07_cnn", "epochs", "kernels", "data", "resume")
 chapter.add_argument(
     "--recipe",
     choices=["default", "book"],
@@ -42,17 +42,21 @@ options = chapter.start()
 (x_train, t_train), (x_test, t_test) = chapter.load_data(flatten=False)
 
 by_the_book = options.recipe == "book"
-net = SimpleConvNet(x_train.shape[1:], weight_init_std=0.01 if by_the_book else "he")
+shape, classes = x_train.shape[1:], len(chapter.class_names)
+if min(shape[1:]) < 6:
+    chapter.error("a 5x5 filter and a pooling need images of at least 6x6; use --image-size")
+net = SimpleConvNet(shape, output_size=classes, weight_init_std=0.01 if by_the_book else "he")
 first_filters = net.params["W1"].copy()
-print(net.summary(x_train.shape[1:]))
+print(net.summary(shape))
 
 # %% [markdown]
 # Before we trust it, we work out one value of one map by the formula, and ask the layer for it.
 
 # %%
 conv = net.layers["Conv1"]
-by_hand = (conv.W[3] * x_train[0, :, 10:15, 12:17]).sum() + conv.b[3]
-assert np.allclose(by_hand, conv.forward(x_train[:1])[0, 3, 10, 12], atol=1e-5)
+i, j = (shape[1] - 5) // 2, (shape[2] - 5) // 2
+by_hand = (conv.W[3] * x_train[0, :, i : i + 5, j : j + 5]).sum() + conv.b[3]
+assert np.allclose(by_hand, conv.forward(x_train[:1])[0, 3, i, j], atol=1e-5)
 
 # %% [markdown]
 # ## Training
@@ -77,6 +81,7 @@ trainer = Trainer(
     optimizer_param={"lr": options.lr or (0.001 if by_the_book else 0.005)},
     evaluate_sample_num_per_epoch=len(x_test),  # the whole test set, and as many training images
     schedule=None if by_the_book else warmup(0.05, cosine()),
+    **chapter.checkpointing(net),  # so that --resume can go on after Ctrl-C
 )
 print("kernels:", trainer.plan.explain())
 
@@ -99,12 +104,13 @@ chapter.save_figure("learning_curves", plots.learning_curves(*curves))
 # %% [markdown]
 # ## What the filters look for
 #
-# They begin as noise. After training, many have a red side and a blue side: such a filter
-# answers to an edge at one angle. Nobody asked for edge detectors; they lowered the loss. The
-# effect is clearest with `--recipe book`, whose small first weights leave no noise behind.
+# They begin as noise, and much of it stays, so look at what training *added*. Many of those
+# changes have a red side and a blue side: they answer to an edge at one angle. Nobody asked for
+# edge detectors; they lowered the loss. `--recipe book` starts with almost no noise to hide them.
 
 # %%
 banks = {"Before training": first_filters, "After training": net.params["W1"]}
+banks["What training added"] = net.params["W1"] - first_filters
 chapter.save_figure("filters", plots.filters(banks))
 
 # %% [markdown]
@@ -115,8 +121,8 @@ chapter.save_figure("filters", plots.filters(banks))
 # %%
 scores = [trainer.plan.predict(x_test[i : i + 100]) for i in range(0, len(x_test), 100)]
 predicted = np.concatenate(scores).argmax(axis=1)
-digits = [str(digit) for digit in range(10)]
-chapter.save_figure("confusion_matrix", plots.confusion_matrix(t_test, predicted, digits))
+figure = plots.confusion_matrix(t_test, predicted, chapter.class_names)
+chapter.save_figure("confusion_matrix", figure)
 
 chapter.finish(trainer, seconds=seconds)
 

@@ -20,7 +20,7 @@ from dlscratch.functions import relu
 from dlscratch.initializers import normal
 from dlscratch.layers import Convolution, Pooling, im2col
 
-chapter = Chapter("ch07_convolution", "data")
+chapter = Chapter("ch07_convolution")
 options = chapter.start()
 (images, _labels), _test = chapter.load_data(flatten=False)
 

@@ -31,7 +31,7 @@ from dlscratch.layers import (
 from dlscratch.models import DeepConvNet
 from dlscratch.schedules import cosine, warmup
 
-chapter = Chapter("ch08_deep", "epochs", "kernels", "data")
+chapter = Chapter("ch08_deep", "epochs", "kernels", "data", "resume")
 chapter.add_argument(
     "--recipe",
     choices=["default", "best"],
@@ -46,6 +46,9 @@ chapter.add_argument(
 options = chapter.start()
 
 (x_train, t_train), (x_test, t_test) = chapter.load_data(flatten=False)
+shape, names = x_train.shape[1:], chapter.class_names
+if min(shape[1:]) < 12:
+    chapter.error("three poolings need images of at least 12x12; use --image-size")
 if options.quick:
     x_train, t_train, x_test, t_test = x_train[:1500], t_train[:1500], x_test[:300], t_test[:300]
 if options.validate:
@@ -80,16 +83,17 @@ def block(channels: int, filters: int) -> list[object]:
 
 
 def best_network() -> Network:
-    layers = [*block(1, 32), *block(32, 32), Pooling(2, 2)]
+    layers = [*block(shape[0], 32), *block(32, 32), Pooling(2, 2)]
     layers += [*block(32, 64), *block(64, 64), Pooling(2, 2)]
     layers += [*block(64, 96), *block(96, 96), Pooling(3, 3)]
-    layers += [Dropout(0.3), Affine(he((96 * 3 * 3, 10)), zeros(10))]
+    features = Network(layers).predict(x_train[:1]).size  # 96 maps of 3x3, for MNIST
+    layers += [Dropout(0.3), Affine(he((features, len(names))), zeros(len(names)))]
     return Network(layers, SoftmaxWithLoss(label_smoothing=0.1))
 
 
 is_best = options.recipe == "best"
-net = best_network() if is_best else DeepConvNet(x_train.shape[1:])
-print(net.summary(x_train.shape[1:]))
+net = best_network() if is_best else DeepConvNet(shape, output_size=len(names))
+print(net.summary(shape))
 
 trainer = Trainer(
     net,
@@ -104,6 +108,7 @@ trainer = Trainer(
     evaluate_sample_num_per_epoch=len(x_test),
     schedule=warmup(0.05, cosine()),
     augment=RandomShiftRotate(max_shift=2, max_degrees=12) if is_best else None,
+    **chapter.checkpointing(net),
 )
 print("kernels:", trainer.plan.explain())
 start = time.perf_counter()
@@ -131,7 +136,7 @@ scores = [trainer.plan.predict(x_test[i : i + 100]) for i in range(0, len(x_test
 predicted, labels = to_numpy(np.concatenate(scores)).argmax(axis=1), to_numpy(t_test)
 wrong = np.flatnonzero(predicted != labels)
 shown = wrong[:60].tolist()
-titles = [f"{labels[i]}, read as {predicted[i]}" for i in shown]
+titles = [f"{names[labels[i]]}\nread as {names[predicted[i]]}" for i in shown]
 figure = plots.images([x_test[i] for i in shown], titles)
 figure.suptitle(f"{len(shown)} of the {len(wrong)} mistakes in {len(labels):,} images")
 chapter.save_figure("mistakes", figure)
@@ -144,7 +149,7 @@ chapter.save_figure("mistakes", figure)
 
 # %%
 halved = {name: to_numpy(a).astype(np.float16) for name, a in {**net.params, **net.state}.items()}
-np.savez(chapter.out / "model_float16.npz", **halved)  # type: ignore[arg-type]
+np.savez(chapter.output("model_float16.npz"), **halved)  # type: ignore[arg-type]
 net.load_params(chapter.out / "model_float16.npz")
 halved_accuracy = trainer.plan.accuracy(x_test, t_test)
 for name, result in (("model.npz", accuracy), ("model_float16.npz", halved_accuracy)):

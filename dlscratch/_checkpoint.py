@@ -1,130 +1,164 @@
-"""Files of named arrays: our own .npz, and the pickles that the book's code saves."""
+"""Everything that a Trainer needs in order to go on exactly where it stopped.
 
-import os
-import pickle
-import uuid
-import warnings
-import zipfile
-from collections.abc import Mapping, MutableMapping
+A checkpoint is a model file with one more record, so it also serves wherever a model does.
+"""
+
+import hashlib
+import random
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from dlscratch.backend import Array, to_numpy
+from dlscratch import _model_file
+from dlscratch._files import DataError, damaged
+from dlscratch._parameters import attributes_of, inner_layers, is_built_in, walk
+from dlscratch.backend import Array, to_device, to_numpy
+from dlscratch.layers import Dropout
+from dlscratch.network import Network
 
-PathLike: TypeAlias = str | os.PathLike[str]
+_HISTORIES = ("train_loss_list", "train_acc_list", "test_acc_list", "test_loss_list")
+_NUMBERS = (bool, int, float, np.number)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
-FORMAT_VERSION = 1
-_VERSION_KEY = "__format_version__"
+
+def recipe_of(trainer: Any) -> dict[str, Any]:
+    """Return the choices that must be the same when a run is resumed, by their names in errors."""
+    every = max(len(trainer.x_train) // 64, 1)
+    digest = hashlib.sha256(to_numpy(trainer.x_train[::every]).astype(np.float32).tobytes())
+    digest.update(to_numpy(trainer.t_train).astype(np.float32).tobytes())
+    recipe = {
+        "training data": f"{trainer.x_train.shape} with checksum {digest.hexdigest()[:8]}",
+        "batch size": trainer.batch_size,
+        "max_grad_norm": trainer.max_grad_norm,
+        "optimizer": type(trainer.optimizer).__name__,
+        "augmentation": trainer.augment is not None and _numbers_of(trainer.augment),
+        **{name: value for name, value in _numbers_of(trainer.optimizer).items() if name != "iter"},
+    }
+    # A schedule is a function of progress, so some of its values and the run's length pin it down.
+    schedule = trainer.schedule
+    recipe["schedule"] = schedule and [round(float(schedule(p)), 6) for p in (0.02, 0.3, 0.6, 0.9)]
+    return recipe | {"number of epochs": schedule and trainer.epochs}
 
 
-def save(path: PathLike, arrays: Mapping[str, Array]) -> None:
-    """Write to exactly `path`. It holds the old file or the new one at all times, never a part."""
-    path = Path(path).expanduser().resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    contents: dict[str, Any] = {name: to_numpy(array) for name, array in arrays.items()}
-    contents[_VERSION_KEY] = np.array(FORMAT_VERSION)
-    unfinished = path.with_name(f".{uuid.uuid4().hex}.tmp")
+def save(trainer: Any, path: Path) -> None:
+    net = trainer.network
+    training = {
+        "recipe": trainer._recipe,
+        "step": trainer.current_iter,
+        "order": trainer._order,
+        "history": {name: np.array(getattr(trainer, name)) for name in _HISTORIES},
+        "generators": {name: _packed(source) for name, source in _generators(trainer).items()},
+        "objects": {
+            name: {key: _packed(value) for key, value in attributes.items()}
+            for name, (_, attributes) in _objects(trainer).items()
+        },
+    }
+    records = net._records() if isinstance(net, Network) else {}
+    _model_file.write(path, _weights(net), records | {"training": training})
+
+
+def restore(trainer: Any, path: Path) -> None:
+    if not path.exists():
+        raise FileNotFoundError(f"there is no run to resume: {path} does not exist")
+    file, weights = _model_file.read(path), _weights(trainer.network)
+    if "training" not in file.records:
+        raise DataError(f"{path} holds a model but no state of training, so it cannot be resumed")
     try:
-        with open(unfinished, "wb") as file:
-            np.savez(file, **contents)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(unfinished, path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+        training = file.records["training"]
+        _require_same(training["recipe"], trainer._recipe, path)
+        file.require_fit(weights)
+        if training["step"] > trainer.max_iter:
+            raise DataError(f"{path} is already past the {trainer.epochs} epoch(s) asked for")
+
+        for name, array in weights.items():  # in place: a reader's layers may share these arrays
+            array[...] = to_device(file.weights[name], trainer._device)
+        trainer.current_iter = training["step"]
+        trainer.current_epoch = training["step"] // trainer.iter_per_epoch
+        trainer._order = to_device(training["order"], trainer._device)
+        for name in _HISTORIES:
+            getattr(trainer, name)[:] = training["history"][name].tolist()
+        for name, source in _generators(trainer).items():
+            _unpacked(training["generators"][name], source, "cpu")
+        for name, (owner, _) in _objects(trainer).items():
+            for key, value in training["objects"][name].items():
+                setattr(owner, key, _unpacked(value, getattr(owner, key, None), trainer._device))
+    except (KeyError, TypeError) as error:
+        raise damaged(path, repr(error)) from error
 
 
-def load_into(
-    path: PathLike, params: MutableMapping[str, Array], state: MutableMapping[str, Array]
-) -> None:
-    """Fill `params` and `state` in place, or raise and change nothing."""
-    saved, is_ours = _read(Path(path).expanduser())
-    targets = {**params, **state}
-    # Files from elsewhere usually hold parameters alone.
-    left_as_is = [] if is_ours else [name for name in state if name not in saved]
-
-    problems = [f"the network has no {name}" for name in saved if name not in targets]
-    for name, target in targets.items():
-        if name not in saved:
-            if name not in left_as_is:
-                problems.append(f"the file has no {name}")
-        elif saved[name].shape != target.shape:
-            problems.append(
-                f"{name} is {saved[name].shape} in the file but {target.shape} in the network"
+def _require_same(saved: Mapping[str, Any], given: Mapping[str, Any], path: Path) -> None:
+    for name, value in given.items():
+        if saved.get(name) != value:
+            raise DataError(
+                f"{path} is from a run whose {name} was {saved.get(name)}, not {value}; "
+                "resume with the same options, or start a new run"
             )
-    if problems:
-        raise ValueError(f"{path} does not fit this network: {'; '.join(problems)}")
-    if left_as_is:
-        warnings.warn(f"{path} has no {', '.join(left_as_is)}; left unchanged", stacklevel=3)
-
-    for name, values in saved.items():
-        owner = params if name in params else state
-        owner[name] = np.array(values, order="C")
 
 
-def _read(path: Path) -> tuple[dict[str, Array], bool]:
-    with open(path, "rb") as file:
-        start = file.read(2)
-        file.seek(0)
-        if not start.startswith((b"PK", b"\x80")):
-            what = f"starts with {start!r}" if start else "is empty"
-            raise ValueError(f"{path} is neither an .npz file nor a pickle: it {what}")
-        try:
-            saved = _read_npz(file) if start == b"PK" else _ArrayUnpickler(file).load()
-        except Exception as error:  # damaged bytes can make these readers raise nearly anything
-            cause = "it is cut short or damaged" if _means_damage(error) else error
-            raise ValueError(f"{path} cannot be read: {cause}") from error
-
-    if not isinstance(saved, dict):
-        raise ValueError(f"{path} holds a {type(saved).__name__}, not a dict of arrays")
-    version = saved.pop(_VERSION_KEY, None)
-    if version is not None and not np.array_equal(version, FORMAT_VERSION):
-        raise ValueError(
-            f"{path} has format version {version}, but this dlscratch reads version "
-            f"{FORMAT_VERSION}; upgrade dlscratch"
-        )
-    for name, values in saved.items():
-        if not isinstance(values, np.ndarray) or values.dtype.kind not in "fiu":
-            raise ValueError(f"{path}: {name!r} is not an array of real numbers")
-    return saved, version is not None
+def _weights(net: Any) -> dict[str, Array]:
+    return {**net.params, **(net.state if isinstance(net, Network) else {})}
 
 
-def _read_npz(file: IO[bytes]) -> dict[str, Array]:
-    with np.load(file, allow_pickle=False) as archive:
-        return dict(archive)
+def _generators(trainer: Any) -> dict[str, Any]:
+    return {"shuffle": trainer._rng, "numpy": np.random, "python": random}
 
 
-def _means_damage(error: Exception) -> bool:
-    return isinstance(error, EOFError | zipfile.BadZipFile | pickle.UnpicklingError | MemoryError)
-
-
-class _ArrayUnpickler(pickle.Unpickler):
-    """A pickle may name any function, and loading calls it. This admits only what arrays need."""
-
-    _ADMITTED = frozenset(
-        {
-            ("numpy", "ndarray"),
-            ("numpy", "dtype"),
-            ("numpy._core.multiarray", "_reconstruct"),
-            ("numpy._core.numeric", "_frombuffer"),  # protocol 5
-            ("_codecs", "encode"),  # protocol 2 stores bytes as text
-            ("collections", "OrderedDict"),
+def _objects(trainer: Any) -> dict[str, tuple[Any, dict[str, Any]]]:
+    """Return each object that remembers something between steps, with what it remembers."""
+    objects = {
+        name: (owner, {key: v for key, v in attributes_of(owner).items() if _can_be_saved(v)})
+        for name, owner in (("optimizer", trainer.optimizer), ("augment", trainer.augment))
+    }
+    net = trainer.network
+    is_network = isinstance(net, Network)
+    for name, layer in net._inventory.layers.items() if is_network else walk(inner_layers(net)):
+        counts = isinstance(layer, Dropout) or not is_built_in(layer)
+        remembered = {
+            key: value
+            for key, value in attributes_of(layer).items()
+            if isinstance(value, _GENERATORS)
+            or (counts and type(value) is int)
+            or (key.startswith("running_") and not is_network)
         }
-    )
-
-    def find_class(self, module: str, name: str) -> Any:
-        current_module = module.replace("numpy.core.", "numpy._core.")  # NumPy 1's name for it
-        if (current_module, name) not in self._ADMITTED:
-            raise ValueError(f"it asks for {module}.{name}, and only NumPy arrays are admitted")
-        if name == "dtype":
-            return _number_dtype
-        return super().find_class(current_module, name)
+        objects[f"layer {name}"] = layer, remembered
+    return objects
 
 
-def _number_dtype(code: str, *_flags: Any) -> np.dtype[Any]:
-    dtype = np.dtype(code, copy=True)
-    if dtype.kind not in "fiu":
-        raise ValueError(f"it holds an array of type {dtype}, and only numbers are admitted")
-    return dtype
+def _numbers_of(owner: Any) -> dict[str, float]:
+    return {key: float(v) for key, v in attributes_of(owner).items() if isinstance(v, _NUMBERS)}
+
+
+def _can_be_saved(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _can_be_saved(item) for key, item in value.items())
+    if isinstance(value, list):
+        return all(map(_can_be_saved, value))
+    is_simple = value is None or isinstance(value, (*_NUMBERS, *_GENERATORS, str))
+    return is_simple or hasattr(value, "__array_function__")
+
+
+def _packed(value: Any) -> Any:
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    if value is np.random or isinstance(value, np.random.RandomState):
+        return value.get_state(legacy=False)
+    return value.getstate() if value is random or isinstance(value, random.Random) else value
+
+
+def _unpacked(saved: Any, current: Any, device: str) -> Any:
+    """Return the value to go on with. A generator is set in place."""
+    if isinstance(current, np.random.Generator):
+        current.bit_generator.state = saved
+    elif current is np.random or isinstance(current, np.random.RandomState):
+        current.set_state(saved)
+    elif current is random or isinstance(current, random.Random):
+        current.setstate((saved[0], tuple(saved[1]), saved[2]))
+    elif isinstance(saved, dict):
+        return {key: _unpacked(item, None, device) for key, item in saved.items()}
+    elif isinstance(saved, list):
+        return [_unpacked(item, None, device) for item in saved]
+    else:
+        return to_device(saved, device) if isinstance(saved, np.ndarray) else saved
+    return current

@@ -63,6 +63,7 @@ class TwoLayerNet(Network):
             _affine(hidden_size, output_size, init),
         ]
         super().__init__(layers, last_layer)
+        self.info["input_shape"] = [input_size]
 
 
 class MultiLayerNet(Network):
@@ -106,6 +107,7 @@ class MultiLayerNet(Network):
             inputs = size
         layers[f"Affine{self.hidden_layer_num + 1}"] = _affine(inputs, output_size, init)
         super().__init__(layers, last_layer, weight_decay_lambda)
+        self.info["input_shape"] = [input_size]
 
 
 MultiLayerNetExtend = MultiLayerNet
@@ -144,6 +146,7 @@ class SimpleConvNet(Network):
         layers["Relu2"] = Relu()
         layers["Affine2"] = _affine(hidden_size, output_size, init)
         super().__init__(layers, last_layer)
+        self.info["input_shape"] = list(input_dim)
 
 
 class DeepConvNet(Network):
@@ -172,6 +175,7 @@ class DeepConvNet(Network):
         layers["Affine2"] = _affine(hidden_size, output_size, he)
         layers["Dropout2"] = Dropout(0.5)
         super().__init__(layers, last_layer)
+        self.info["input_shape"] = list(input_dim)
 
 
 def _affine(inputs: int, outputs: int, init: _Initializer) -> Affine:

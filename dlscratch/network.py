@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from dlscratch import _checkpoint, _labels
+from dlscratch import _architecture, _labels, _model_file
 from dlscratch._arrays import as_array, place, whole_number
+from dlscratch._files import DataError, PathLike, damaged
 from dlscratch._inspection import repeatable, summary_table
 from dlscratch._parameters import Inventory, LiveArrays, is_built_in, numbered
 from dlscratch.backend import Array, _resolve, _working_on, device_of, to_device
@@ -18,7 +19,7 @@ from dlscratch.gradient import numerical_gradient
 from dlscratch.layers import SigmoidWithLoss, SoftmaxWithLoss
 from dlscratch.layers._protocol import Layer, require_layer, run_forward
 
-__all__ = ["Network"]
+__all__ = ["Network", "load_network"]
 
 _Self = TypeVar("_Self", bound="Network")
 
@@ -30,7 +31,8 @@ class Network:
     last_layer: has `forward(x, t)` and `backward(dout)`; SoftmaxWithLoss by default
     weight_decay_lambda: adds lambda / 2 * sum(W^2) to the loss, for every parameter called W
 
-    Batches are moved to the device of the parameters and cast to their dtype.
+    Batches are moved to the device of the parameters and cast to their dtype. `info` is a dict
+    of facts that are saved with the weights, such as "input_shape" and "class_names".
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class Network:
         self.layers = _named(layers)
         self.last_layer = SoftmaxWithLoss() if last_layer is None else last_layer
         self.weight_decay_lambda = float(weight_decay_lambda)
+        self.info: dict[str, Any] = {}
         self._take_inventory()
         self._default_place = None if self.params else (get_config().device, get_config().dtype)
 
@@ -123,13 +126,26 @@ class Network:
         with _working_on(self.device):
             return summary_table(self.layers, self._inventory, x, self.device)
 
-    def save_params(self, path: _checkpoint.PathLike = "params.npz") -> None:
-        """Write the parameters and the state as an .npz file."""
-        _checkpoint.save(path, {**self.params, **self.state})
+    def save_params(self, path: PathLike = "params.npz") -> None:
+        """Write the parameters, the state, the list of layers and `info` as an .npz file."""
+        _model_file.write(path, {**self.params, **self.state}, self._records())
 
-    def load_params(self, path: _checkpoint.PathLike = "params.npz") -> None:
+    def load_params(self, path: PathLike = "params.npz") -> None:
         """Read a file from `save_params`, or one of the book's .pkl weight files."""
-        _checkpoint.load_into(path, self.params, self.state)
+        file = _model_file.read(path)
+        file.fill(self.params, self.state)
+        self.info.update(file.records.get("info", {}))
+
+    def _records(self) -> dict[str, Any]:
+        names = {id(array): name for name, array in {**self.params, **self.state}.items()}
+        network = {
+            "layers": {n: _architecture.describe(layer, names) for n, layer in self.layers.items()},
+            "last_layer": _architecture.describe(self.last_layer, names),
+            "weight_decay_lambda": self.weight_decay_lambda,
+        }
+        if getattr(self.predict, "__func__", None) is not Network.predict:
+            network["own_code"] = type(self).__name__
+        return {"network": network, "info": self.info}
 
     def _loss_and_gradient(self, x: ArrayLike, t: ArrayLike) -> tuple[Array, dict[str, Array]]:
         inventory = self._inventory
@@ -193,6 +209,27 @@ class Network:
         layers = {**self.layers, "last_layer": self.last_layer}
         self._known = Inventory({name: require_layer(layers[name], name) for name in layers})
         self._inventoried = list(layers.values())
+
+
+def load_network(path: PathLike) -> Network:
+    """Build the network that `save_params` wrote, on the configured device and in its dtype."""
+    file = _model_file.read(path)
+    advice = "build the network in code, and call its load_params"
+    if "network" not in file.records:
+        raise DataError(f"{path} holds weights but no list of layers; {advice}")
+    try:
+        saved = file.records["network"]
+        if "own_code" in saved:
+            raise _architecture.OwnLayerError(saved["own_code"])
+        layers = {n: _architecture.build(one, file.weights) for n, one in saved["layers"].items()}
+        last_layer = _architecture.build(saved["last_layer"], file.weights)
+        net = Network(layers, last_layer, saved["weight_decay_lambda"])
+        net.info.update(file.records["info"])
+    except _architecture.OwnLayerError as error:
+        raise DataError(f"{path} uses {error}, which is not the library's code; {advice}") from None
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged(file.path, repr(error)) from error
+    return net._convert(get_config().device, get_config().dtype)
 
 
 def _in_batches(predict: Callable[[Array], Array], x: ArrayLike, batch_size: int) -> Array:

@@ -64,14 +64,16 @@ def filters(banks: Mapping[str, ArrayLike], columns: int = 10) -> Figure:
 
 
 def images(pictures: Sequence[ArrayLike], titles: Sequence[str], columns: int = 10) -> Figure:
-    """Draw grey pictures in a grid, each under its title. Axes of length 1 are dropped."""
+    """Draw pictures in a grid, each under its title. Each is (H, W), (1, H, W) or (3, H, W)."""
     rows = max(math.ceil(len(titles) / columns), 1)
-    size = (1.15 * columns, 1.35 * rows + 0.3)
+    size = (1.15 * columns, 1.45 * rows + 0.3)
     figure, cells = plt.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained")
     for cell in cells.flat:
         cell.set_axis_off()
     for cell, picture, title in zip(cells.flat, pictures, titles, strict=False):
-        cell.imshow(to_numpy(picture).squeeze(), cmap="gray")
+        pixels = to_numpy(picture)
+        channels_last = pixels.reshape(-1, *pixels.shape[-2:]).transpose(1, 2, 0)
+        cell.imshow(channels_last, cmap="gray")
         cell.set_title(title, size=9, parse_math=False)
     return figure
 
@@ -82,14 +84,16 @@ def confusion_matrix(labels: ArrayLike, predicted: ArrayLike, class_names: Seque
     counts = np.zeros((classes, classes), int)
     np.add.at(counts, (to_numpy(labels), to_numpy(predicted)), 1)
 
-    figure, axes = plt.subplots(figsize=(6, 5.6), layout="constrained")
+    side = min(max(6, 0.4 * classes), 24)
+    figure, axes = plt.subplots(figsize=(side, side - 0.4), layout="constrained")
     # On a linear scale the diagonal would wash out the mistakes, which are what we came to see.
     shade = LogNorm(1, max(counts.max(), 2))
     axes.imshow(np.ma.masked_equal(counts, 0), cmap="Blues", norm=shade)
-    for row, column in np.argwhere(counts):
+    for row, column in np.argwhere(counts) if classes <= 60 else ():
         colour = "white" if shade(counts[row, column]) > 0.6 else "black"
         axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, size=9)
-    axes.set_xticks(range(classes), class_names, parse_math=False)
+    turn = 90 if max(map(len, class_names)) > 3 else 0
+    axes.set_xticks(range(classes), class_names, rotation=turn, parse_math=False)
     axes.set_yticks(range(classes), class_names, parse_math=False)
     title = f"Mistakes: {counts.sum() - counts.trace():,} in {counts.sum():,} images"
     axes.set(title=title, xlabel="predicted class", ylabel="true class")

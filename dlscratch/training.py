@@ -3,15 +3,19 @@
 import contextlib
 import copy
 import math
+import signal
+import threading
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from tqdm.auto import tqdm
 
-from dlscratch import _labels, optimizers
+from dlscratch import _checkpoint, _labels, optimizers
 from dlscratch._arrays import as_array, place, whole_number
+from dlscratch._files import PathLike
 from dlscratch.backend import Array, _working_on, device_of, to_device, to_numpy
 from dlscratch.config import _new_generator
 from dlscratch.fast import accelerate
@@ -40,6 +44,8 @@ class Trainer:
     schedule: a function from dlscratch.schedules, which scales the optimizer's `lr`
     augment: a function that returns a changed copy of each training batch
     max_grad_norm: clip the gradients to this joint norm
+    checkpoint: a file that keeps the whole state of the run, after each epoch and on Ctrl-C
+    resume: go on from that file, exactly as if the run had never stopped
 
     The results are `train_loss_list` (each step), and `train_acc_list`, `test_acc_list` and
     `test_loss_list` (each epoch). A regression has no accuracies, and only a Network has the last.
@@ -62,6 +68,8 @@ class Trainer:
         schedule: Schedule | None = None,
         augment: Callable[[Array], Array] | None = None,
         max_grad_norm: float | None = None,
+        checkpoint: PathLike | None = None,
+        resume: bool = False,
     ) -> None:
         self.network, self.plan = network, accelerate(network)
         self.epochs = whole_number("epochs", epochs)
@@ -87,6 +95,12 @@ class Trainer:
         self._losses: list[float] = []
         self._unread_losses: list[Array] = []
         self._rng = _new_generator()
+        if isinstance(network, Network):
+            network.info.setdefault("input_shape", list(self.x_train.shape[1:]))
+
+        self.checkpoint = None if checkpoint is None else Path(checkpoint).expanduser()
+        self._recipe = _checkpoint.recipe_of(self) if self.checkpoint else {}
+        self._begin(resume)
 
     @property
     def max_iter(self) -> int:
@@ -105,9 +119,12 @@ class Trainer:
             initial=steps.start, total=steps.stop, unit="step", leave=False,
             disable=None if self.verbose else True,
         )  # fmt: skip
-        with bar:
+        with bar, _deferring_ctrl_c(self.checkpoint is not None) as was_pressed:
             for _ in steps:
                 self.train_step()
+                if was_pressed.is_set():
+                    self._save()
+                    raise KeyboardInterrupt(f"step {self.current_iter} is in {self.checkpoint}")
                 if not self._unread_losses:
                     bar.set_description(f"loss {np.mean(self._losses[-50:]):.4f}", refresh=False)
                 bar.update()
@@ -120,18 +137,39 @@ class Trainer:
 
         # NumPy's warnings about overflow would only bury the clearer error that follows them.
         with _working_on(self._device), _labels.trusted(), np.errstate(all="ignore"):
-            picked = self._order[start : start + self.batch_size]
-            x, t = self.x_train[picked], self.t_train[picked]
-            if self.augment is not None:
-                x = self.augment(x)
             with self._scheduled_rate():
-                self._unread_losses.append(self.plan.step(x, t, self.optimizer, self.max_grad_norm))
+                self._unread_losses.append(self._step(slice(start, start + self.batch_size)))
             self.current_iter += 1
 
             if self.current_iter % self.iter_per_epoch == 0:
                 self._end_epoch()
+                self._save()
             elif len(self._unread_losses) == _STEPS_BETWEEN_READS:
                 self._check_losses()
+
+    def _step(self, part: slice) -> Array:
+        """Train on this part of the epoch's order, and return the loss."""
+        return self.plan.step(*self._batch(self._order[part]), self.optimizer, self.max_grad_norm)
+
+    def _batch(self, picked: Array) -> tuple[Array, Array]:
+        x = self.x_train[picked]
+        return x if self.augment is None else self.augment(x), self.t_train[picked]
+
+    def _begin(self, resume: bool) -> None:
+        if self.checkpoint is None:
+            if resume:
+                raise ValueError("resume=True needs the checkpoint to go on from")
+        elif resume:
+            _checkpoint.restore(self, self.checkpoint)
+        elif self.checkpoint.exists():
+            raise FileExistsError(
+                f"{self.checkpoint} holds an earlier run; pass resume=True, or choose another file"
+            )
+
+    def _save(self) -> None:
+        if self.checkpoint is not None:
+            self._check_losses()  # a diverged run must not replace the last good state
+            _checkpoint.save(self, self.checkpoint)
 
     @contextlib.contextmanager
     def _scheduled_rate(self) -> Iterator[None]:
@@ -230,6 +268,28 @@ class Trainer:
         except _labels.LabelError:
             return False
         return True
+
+
+@contextlib.contextmanager
+def _deferring_ctrl_c(is_wanted: bool) -> Iterator[threading.Event]:
+    """Note the first Ctrl-C instead of raising it, since half a step cannot be saved."""
+    was_pressed = threading.Event()
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (
+        is_wanted and is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    ):
+        yield was_pressed
+        return
+
+    def note(*_: Any) -> None:
+        was_pressed.set()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second one stops at once
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield was_pressed
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _optimizer(optimizer: Any, settings: Mapping[str, Any] | None) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from matplotlib import image
 
-from dlscratch import load_mnist, plots
+from dlscratch import _model_file, load_mnist, plots
 from dlscratch.models import SimpleConvNet
 from tests.conftest import GPUS, has_real_gpu
 from tests.helpers import ROOT, STANDIN, assert_close, run_python
@@ -72,6 +72,7 @@ LESSONS = {
         lambda m: m["shapes"] == [[24] * 2, [28] * 2, [14] * 2, [8] * 2],
     ),
     "ch07_cnn": (["confusion_matrix", "filters", "learning_curves"], learns),
+    "ch08_distributed": (["learning_curves"], learns),
     "ch08_deep": (
         ["learning_curves", "mistakes"],
         lambda m: (
@@ -95,6 +96,8 @@ def test_every_chapter_is_tested():
 def test_chapter(name, where, tmp_path):
     if where == "real" and not has_real_gpu():
         pytest.skip("needs a GPU")
+    if name == "ch08_distributed":
+        pytest.importorskip("mpi4py")
     device = "cpu" if where == "cpu" else "gpu"
     environment = {"PYTHONPATH": STANDIN} if where == "standin" else {}
     _, metrics = quick_run(name, tmp_path, "--device", device, **environment)
@@ -159,6 +162,9 @@ def test_the_books_recipe(tmp_path):
         (["--device", "tpu"], "unknown device"),
         (["--device", "gpu"], "CuPy is not installed"),
         (["--kernels", "fast"], "invalid choice"),
+        (["--data", "cupy.py"], "no rows of pixels"),
+        (["--data", "nothing"], "no file or folder"),
+        (["--quick", "--resume"], "no run to resume"),
         (["--out", "cupy.py/results"], "cannot write"),
         (["--quick", "--lr", "1e30"], "lower learning rate"),
     ],
@@ -167,8 +173,36 @@ def test_trouble_gets_one_line(ch07, tmp_path, flags, cause):
     (tmp_path / "cupy.py").write_text("raise ModuleNotFoundError(name='cupy')")
     script = ROOT / "chapters/ch07_cnn.py"
     result = run_python(script, *flags, cwd=tmp_path, check=False, PYTHONPATH=tmp_path)
-    (line,) = result.stderr.splitlines()
+    (line,) = [line for line in result.stderr.splitlines() if "compiling kernels" not in line]
     assert result.returncode != 0 and cause in line
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in LESSONS if name >= "ch04" and name != "ch07_convolution"]
+)
+def test_a_training_chapter_adapts_to_the_data(name, tmp_path):
+    if name == "ch08_distributed":
+        pytest.importorskip("mpi4py")
+    labels = np.arange(120) // 10  # twelve classes, sorted
+    images = np.random.randint(40, size=(120, 14, 17, 3))
+    images[np.arange(120), labels] = 255
+    np.savez(tmp_path / "mine.npz", x=images, y=[f"${label:02}^" for label in labels])
+    quick_run(name, tmp_path, "--data", "mine.npz")
+    file = _model_file.read(tmp_path / "runs" / name / "model.npz")
+    assert file.records["info"]["class_names"][11] == "$11^"
+    assert [array.shape for array in file.weights.values() if array.ndim == 2][-1][1] == 12
+
+
+def test_a_new_run_keeps_the_earlier_model(tmp_path):
+    out = tmp_path / "runs/ch07_cnn"
+    quick_run("ch07_cnn", tmp_path, "--epochs", "1")
+    (out / "holiday.png").touch()
+    earlier = {path.name: path.read_bytes() for path in out.iterdir() if path.stem != "holiday"}
+    output, metrics = quick_run("ch07_cnn", tmp_path, "--epochs", "1", "--seed", "1")
+    assert {path.name: path.read_bytes() for path in (out / "earlier-1").iterdir()} == earlier
+    assert "earlier-1" in output and (out / "holiday.png").exists()
+    resumed = quick_run("ch07_cnn", tmp_path, "--epochs", "1", "--seed", "1", "--resume")[1]
+    assert resumed["history"] == metrics["history"] and not (out / "earlier-2").exists()
 
 
 def test_class_names_stay_text(tmp_path):

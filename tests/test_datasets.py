@@ -1,13 +1,22 @@
+import bz2
 import gzip
 import hashlib
+import pickle
 import re
+import struct
+import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from dlscratch import load_mnist
+from dlscratch import load_dataset, load_mnist
 from dlscratch.backend import device_of, to_numpy
-from dlscratch.datasets._idx import read_idx
+from dlscratch.datasets import DataError, read_examples
+from tests import data_files as make
+from tests.data_files import COLOUR, IMAGES, LABELS, TEST, TRAIN, write
 from tests.helpers import ROOT
 
 FOLDER = ROOT / "datasets" / "mnist"
@@ -34,18 +43,212 @@ def test_options(device):
     x[0] = 0  # the caller's to change
 
 
+FORMS = {
+    "IDX": make.idx_files(),
+    "packed IDX": make.idx_files(pattern="{}-{}-idx{}-ubyte.gz", pack=gzip.compress),
+    "unpacked but called .gz": make.idx_files(pattern="{}-{}-idx{}-ubyte.gz"),
+    "packed but not called so": make.idx_files(pack=bz2.compress),
+    "dotted": make.idx_files(pattern="{}-{}.idx{}-ubyte"),
+    "torchvision": make.idx_files(pattern="MNIST/raw/{}-{}-idx{}-ubyte")
+    | make.idx_files(pattern="MNIST/raw/{}-{}-idx{}-ubyte.gz", pack=gzip.compress),
+    "in folders of their names": make.idx_files(
+        pattern="{0}-{1}-idx{2}-ubyte/{0}-{1}.idx{2}-ubyte"
+    ),
+    "EMNIST": make.idx_files(
+        IMAGES.swapaxes(2, 3), "emnist-digits-{}-{}-idx{}-ubyte", test_name="test"
+    ),
+    "Keras": {"mnist.npz": make.keras()},
+    "floats, channels last, one-hot": {
+        "a.npz": make.keras(IMAGES.transpose(0, 2, 3, 1) / 255, np.eye(3)[LABELS])
+    },
+    "the book's pickle": {"mnist.pkl": make.books_pickle()},
+    "a packed pickle": {"mnist.pkl.gz": gzip.compress(make.books_pickle(2))},
+    "two CSV files": {
+        "digits_train.csv": make.text(make.table(TRAIN)),
+        "digits_test.csv": make.text(make.table(TEST, header=False)),
+        "sample_submission.csv": "ImageId,Label\n1,0\n",
+    },
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms(tmp_path, form, capsys):
+    dataset = load_dataset(write(tmp_path, FORMS[form]), normalize=False, flatten=False)
+    for (x, t), part in zip(dataset, (TRAIN, TEST), strict=True):
+        assert (x.dtype, t.dtype) == (np.uint8, np.int64)
+        assert np.array_equal(x, IMAGES[part]) and np.array_equal(t, LABELS[part])
+    assert dataset.class_names == ["0", "1", "2"] and not capsys.readouterr().err
+
+
+def test_one_idx_file_brings_its_relatives_and_chooses_among_sets(tmp_path):
+    write(tmp_path, FORMS["EMNIST"] | make.idx_files(255 - IMAGES))
+    with pytest.raises(DataError, match=r"several data sets.*emnist-digits"):
+        load_dataset(tmp_path)
+    _, (x, _) = load_dataset(tmp_path / "emnist-digits-train-images-idx3-ubyte", False, False)
+    assert np.array_equal(x, IMAGES[TEST])
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_cifar(tmp_path, is_packed):
+    files = {"cifar-10-binary.tar.gz": make.tar_gz(make.cifar_files())}
+    dataset = load_dataset(
+        write(tmp_path, files if is_packed else make.cifar_files()), False, False
+    )
+    (x_train, _), (x, t) = dataset
+    assert len(x_train) == 10 and np.array_equal(x, COLOUR) and t.tolist() == [0, 1, 2, 3, 4]
+    assert dataset.class_names[3] == "cat" and len(dataset.class_names) == 10
+
+
+def test_picture_folders(tmp_path, capsys):
+    names = ["cat", "dog", "émeu"]
+    files = {
+        f"{'Train' if i < 24 else 'test'}/{names[t]}/{i:02}.PNG": make.picture(
+            np.dstack([x[0]] * 3) if i % 2 else x[0]
+        )
+        for i, (x, t) in enumerate(zip(IMAGES, LABELS, strict=True))
+    }
+    write(tmp_path, files | {"Train/cat/.DS_Store": "x", "Train/dog/Thumbs.db": "x"})
+    dataset = load_dataset(tmp_path, normalize=False, flatten=False)
+    order = np.argsort(LABELS[TEST], kind="stable")
+    assert np.array_equal(dataset[1][0], IMAGES[TEST][order]) and dataset.class_names == names
+    assert np.array_equal(dataset[1][1], LABELS[TEST][order]) and not capsys.readouterr().err
+
+    write(tmp_path, {"Train/cat/large.jpg": make.picture(COLOUR[0].transpose(1, 2, 0), "JPEG")})
+    assert load_dataset(tmp_path).image_shape == (3, 6, 6)
+    assert "resized 1 of 31" in capsys.readouterr().err
+    assert load_dataset(tmp_path, image_size=9).image_shape == (3, 9, 9)
+    write(tmp_path, {"Train/dog/cut.png": files[min(files)][:60]})
+    with pytest.raises(DataError, match=r"cut\.png"):
+        load_dataset(tmp_path)
+
+
+def test_a_single_file_gets_a_seeded_split(tmp_path, capsys):
+    path = write(tmp_path, {"all.csv": make.text(make.table())}) / "all.csv"
+    (x_train, t_train), (x_test, t_test) = load_dataset(path, normalize=False)
+    assert "25 images to train on and 5 to test on" in capsys.readouterr().err
+    pairs = zip(np.vstack([x_train, x_test]), [*t_train, *t_test], strict=True)
+    assert {bytes(x): t for x, t in pairs} == dict(zip(map(bytes, IMAGES), LABELS, strict=True))
+    assert np.array_equal(load_dataset(path, False)[1][0], x_test)
+    assert not np.array_equal(load_dataset(path, False, split_seed=1)[1][0], x_test)
+
+
 @pytest.mark.parametrize(
-    "damage",
+    ("labels", "names"),
+    [([1, 2, 4], "01234"), ([-1, 1, 2020], ["-1", "1", "2020"]), (["b", "c", "a"], "abc")],
+)
+def test_class_names(tmp_path, labels, names):
+    given_labels = np.array(labels)[LABELS]
+    dataset = load_dataset(write(tmp_path, {"a.npz": make.keras(labels=given_labels)}))
+    assert dataset.class_names == list(names)
+    assert [names[t] for t in dataset[1][1]] == list(map(str, given_labels[TEST]))
+
+
+def test_mnist_is_known_by_its_contents(tmp_path):
+    from dlscratch.datasets import _catalogue, _paths
+
+    assert _catalogue.identify(_paths.read_path(FOLDER, 8)) == "mnist"
+    assert _catalogue.identify(_paths.read_path(write(tmp_path, FORMS["IDX"]), 8)) is None
+
+
+GOOD = make.idx_files()
+IMAGES_FILE, LABELS_FILE = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
     [
-        lambda data: data[:100],
-        lambda data: b"<html>",
-        lambda data: gzip.compress(b"<html>"),
-        lambda data: gzip.compress(gzip.decompress(data)[:-1]),
+        (GOOD | {IMAGES_FILE: "<!DOCTYPE html><h1>403</h1>"}, f"{IMAGES_FILE} is a web page"),
+        (GOOD | {IMAGES_FILE: gzip.compress(GOOD[IMAGES_FILE])[:99]}, "ubyte is cut short"),
+        (GOOD | {IMAGES_FILE: GOOD[IMAGES_FILE][:-1]}, r"cut short.*\(24, 6, 6\)"),
+        (GOOD | {IMAGES_FILE: b""}, "is empty"),
+        (GOOD | {LABELS_FILE: GOOD[IMAGES_FILE]}, "images given as labels"),
+        (GOOD | {IMAGES_FILE: GOOD[LABELS_FILE]}, "holds labels"),
+        (GOOD | {LABELS_FILE: make.idx(LABELS[:7])}, "24 images but 7 labels"),
+        ({IMAGES_FILE: GOOD[IMAGES_FILE]}, "no labels"),
+        ({"a.npz": make.npz(weights=np.ones(3))}, "weights; a data set needs x_train"),
+        ({"a.npz": make.keras(IMAGES - 0.5)}, "pixels from -0.5"),
+        ({"a.npz": make.keras(labels=LABELS / 2)}, "label 0.5"),
+        ({"a.pkl": pickle.dumps({"x": print})}, "print, and only NumPy arrays"),
+        ({"data_batch_1.bin": make.cifar_batch()[:-1]}, "3073-byte records"),
+        ({"notes.txt": "hello"}, "holds no data set"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_file_is_named_with_its_cause(tmp_path, files, message):
+    with pytest.raises(DataError, match=message) as caught:
+        load_dataset(write(tmp_path, files))
+    assert str(tmp_path) in str(caught.value)
+
+
+def test_an_unknown_name():
+    with pytest.raises(FileNotFoundError, match="fashion-mnist"):
+        load_dataset("fashon")
+
+
+def zipped(path, data):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("x.npy", data)
+    return path.read_bytes()
+
+
+def npy_claiming(shape):
+    header = repr({"descr": "|u1", "fortran_order": False, "shape": shape}).encode() + b"\n"
+    return b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header + bytes(9)
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (lambda _: struct.pack(">4B3I", 0, 0, 8, 3, 2**20, 28, 28), "header claims"),
+        (lambda _: gzip.compress(struct.pack(">4B3I", 0, 0, 8, 3, *[2**31] * 3)), "header claims"),
+        (lambda path: zipped(path, npy_claiming((2**20, 28, 28))), "claims the shape"),
+        (lambda _: b"\x80\x04\x8e" + struct.pack("<Q", 2**30) + b"few", "cut short"),
+        (lambda _: b"\x80\x04}r" + struct.pack("<I", 2**27) + b".", "cut short"),
+        (lambda _: gzip.compress(bytes(2**20)) * 4096, "limit of 0.01 GiB"),
+        (lambda path: zipped(path, bytes(2**25)), "limit of 0.01 GiB"),
     ],
 )
-def test_a_damaged_file_is_named(tmp_path, damage):
-    (tmp_path / "labels.gz").write_bytes(
-        damage((FOLDER / "t10k-labels-idx1-ubyte.gz").read_bytes())
-    )
-    with pytest.raises(ValueError, match=r"labels\.gz"):
-        read_idx(tmp_path / "labels.gz")
+def test_a_false_or_huge_size_is_refused_without_allocating_it(tmp_path, contents, message):
+    (path := tmp_path / "data").write_bytes(contents(path))
+    tracemalloc.start()
+    try:
+        with pytest.raises(DataError, match=message):
+            read_examples(path, max_gib=0.01)
+        assert tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
+
+
+# For each format: its bytes, and whether it has a checksum that must catch any change.
+FILES = {
+    "images-idx3": (make.idx(IMAGES[:3, 0]), False),
+    "images-idx3.gz": (gzip.compress(make.idx(IMAGES[:3, 0]), mtime=0), True),
+    "a.npz": (make.npz(x=IMAGES[:3]), True),
+    "small.npz": (make.npz(np.savez_compressed, x=IMAGES[:3]), True),
+    "a.pkl": (pickle.dumps({"x": IMAGES[:3]}, 4), False),
+    "old.pkl": (pickle.dumps({"x": IMAGES[:3]}, 2), False),
+    "a.csv": (make.text(make.table(slice(3))).encode(), False),
+    "wide.csv": (make.text(make.table(slice(3))).encode("utf-16"), False),
+    "a.tar.gz": (make.tar_gz(make.cifar_files()), True),
+    "test_batch.bin": (make.cifar_batch(COLOUR[:1]), False),
+    "a.png": (make.picture(IMAGES[0, 0]), False),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@settings(max_examples=4 * settings().max_examples)
+@given(place=st.integers(0, 10**6), change=st.integers(0, 255), cuts=st.booleans())
+def test_cut_or_corrupt_files_are_refused_or_still_right(tmp_path, name, place, change, cuts):
+    (data, has_checksum), path = FILES[name], tmp_path / name
+    path.write_bytes(data)
+    whole, _ = read_examples(path)
+    at = place % len(data)
+    path.write_bytes(data[:at] if cuts else data[:at] + bytes([change]) + data[at + 1 :])
+    try:
+        images, _ = read_examples(path)
+    except DataError as error:
+        assert name in str(error)
+        return
+    assert images.dtype == np.uint8 and images.ndim == 4
+    if cuts or has_checksum:  # text that is cut between two rows is a shorter table
+        assert np.array_equal(images, whole[: len(images)] if name.endswith("csv") else whole)

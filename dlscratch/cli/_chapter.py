@@ -1,9 +1,9 @@
-"""A chapter's options, its output folder, and its errors."""
+"""A chapter's options, its data, its results and its errors."""
 
 import argparse
 import json
+import os
 import sys
-import tempfile
 import time
 from pathlib import Path
 from types import TracebackType
@@ -11,35 +11,61 @@ from typing import Any, Literal, NoReturn
 
 import matplotlib
 import matplotlib.pyplot as plt
+import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from dlscratch._arrays import place
 from dlscratch._bundled import bundled_folder
-from dlscratch.backend import Array, DeviceError, _working_on
-from dlscratch.cli._values import positive_int, seed_value
+from dlscratch._files import MAX_GIB, DataError, replacing
+from dlscratch.backend import Array, DeviceError, _working_on, limit_gpu_memory, to_device, to_numpy
+from dlscratch.cli._output import OutputFolder
+from dlscratch.cli._values import fraction, positive_float, positive_int, seed_value
 from dlscratch.config import get_config, seed, set_config
-from dlscratch.datasets import load_mnist
-from dlscratch.datasets._mnist import Split
+from dlscratch.datasets import load_dataset
+from dlscratch.datasets._load import Split, known_name
+from dlscratch.datasets._pictures import are_like_mnist
+from dlscratch.distributed import Group, join
 from dlscratch.fast import KernelError
 from dlscratch.network import Network
 from dlscratch.training import DivergedError, Trainer
 
 _QUICK_TRAIN, _QUICK_TEST = 4000, 1000
-_WHERE_THEY_APPLY: dict[str, dict[str, Any]] = {
-    "epochs": {"type": positive_int, "help": "passes over the training set"},
-    "kernels": {"choices": ["auto", "always", "never"], "help": "tuned kernels (default: auto)"},
-    "data": {"choices": ["mnist"], "default": "mnist", "type": str.lower, "help": "the data set"},
+_WHERE_THEY_APPLY: dict[str, dict[str, dict[str, Any]]] = {
+    "epochs": {"--epochs": {"type": positive_int, "help": "passes over the training set"}},
+    "kernels": {
+        "--kernels": {
+            "choices": ["auto", "always", "never"],
+            "help": "tuned kernels (default: auto)",
+        }
+    },
+    "data": {
+        "--data": {
+            "default": "mnist",
+            "help": "mnist (the default), fashion-mnist, kmnist, cifar10, or a file or folder",
+        },
+        "--image-size": {"type": positive_int, "metavar": "N", "help": "stretch the images to NxN"},
+        "--max-gib": {
+            "type": positive_float,
+            "default": MAX_GIB,
+            "help": "refuse data that unpacks to more than this (default: %(default)g)",
+        },
+    },
+    "resume": {"--resume": {"action": "store_true", "help": "go on from the last checkpoint"}},
+    "ranks": {},
 }
 
 
 class Chapter(argparse.ArgumentParser):
     """The options that chapters share. Add the chapter's own, then call `start`.
 
-    takes: which of --epochs, --kernels and --data apply to this chapter
+    takes: which of --epochs, --kernels, --data and --resume apply to this chapter. With "ranks",
+        `start` joins the MPI `group`, and only rank 0 prints and writes.
     """
 
-    def __init__(self, name: str, *takes: Literal["epochs", "kernels", "data"]) -> None:
+    def __init__(
+        self, name: str, *takes: Literal["epochs", "kernels", "data", "resume", "ranks"]
+    ) -> None:
         super().__init__(name)
         add = self.add_argument
         add("--device", help="cpu, gpu, gpu:1 or auto (default: $DLSCRATCH_DEVICE, else cpu)")
@@ -47,8 +73,15 @@ class Chapter(argparse.ArgumentParser):
         add("--quick", action="store_true", help="a short run on a little of the data")
         add("--out", type=Path, metavar="DIR", help=f"for the results (default: runs/{name})")
         add("--show", action="store_true", help="also open the figures in windows at the end")
+        add(
+            "--gpu-memory-fraction", type=fraction, metavar="F", help="use at most this of the card"
+        )
         for option in takes:
-            add(f"--{option}", **_WHERE_THEY_APPLY[option])
+            for flag, settings in _WHERE_THEY_APPLY[option].items():
+                add(flag, **settings)
+        self._takes_ranks = "ranks" in takes
+        self._group: Group | None = None
+        self._data_info: dict[str, Any] = {}
         # In a notebook, the command line is the kernel's own.
         self._in_notebook = "ipykernel" in sys.modules and "-f" in sys.argv
 
@@ -62,19 +95,15 @@ class Chapter(argparse.ArgumentParser):
                 matplotlib.use("agg")
         plt.rcParams["figure.constrained_layout.use"] = True
         try:
-            set_config(device=options.device, kernels=getattr(options, "kernels", None))
-            self.device = get_config().device
-        except (ValueError, DeviceError) as error:
+            self._choose_device(options.device)
+        except (ValueError, ImportError, DeviceError) as error:
             self.error(str(error))
-        _working_on(self.device).__enter__()  # for good: lessons compute outside any network too
-        is_chosen = (options.device or "").lower() == "auto"
-        print(f"device: {self.device}{' (chosen automatically)' if is_chosen else ''}")
         seed(options.seed)
 
         self.out = (options.out or Path("runs", self.prog)).expanduser()
-        try:  # now, and not after minutes of training
-            self.out.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.out).close()
+        self._is_resumed = getattr(options, "resume", False)
+        try:
+            self._output = OutputFolder(self.out, self._is_resumed) if self._is_first else None
         except OSError as error:
             self.error(f"cannot write to the folder {self.out} ({error.strerror}); change --out")
         self._started = time.perf_counter()
@@ -89,26 +118,68 @@ class Chapter(argparse.ArgumentParser):
         return place(values, self.device, "float64")
 
     def load_data(self, flatten: bool = True) -> tuple[Split, Split]:
-        """Return the training and test sets on the device, or the start of each with --quick."""
-        (x_train, t_train), (x_test, t_test) = load_mnist(flatten=flatten)
-        train, test = (_QUICK_TRAIN, _QUICK_TEST) if self.options.quick else (None, None)
-        return (x_train[:train], t_train[:train]), (x_test[:test], t_test[:test])
+        """Return the training and test sets on the device, or the start of each with --quick.
+
+        It also sets `class_names`, and `sizes`: the number of values in an image, and of classes.
+        """
+        source = getattr(self.options, "data", "mnist")
+        settings = {k: v for k, v in vars(self.options).items() if k in ("image_size", "max_gib")}
+        dataset = load_dataset(source, flatten=flatten, **settings)
+        self.class_names = dataset.class_names
+        self.sizes = int(np.prod(dataset.image_shape)), len(self.class_names)
+        if len(self.class_names) < 2:
+            self.error(
+                f"{source} has only the class {self.class_names[0]}, so there is nothing to learn"
+            )
+
+        some = to_numpy(dataset[0][0][:500]).reshape(-1, *dataset.image_shape)
+        self._data_info = {
+            "class_names": self.class_names,
+            "image_shape": list(dataset.image_shape),
+            "like_mnist": are_like_mnist(some),
+        }
+        splits = []
+        for (x, t), quick in zip(dataset, (_QUICK_TRAIN, _QUICK_TEST), strict=True):
+            count = quick if self.options.quick else None
+            if known_name(source):
+                splits.append((x[:count], t[:count]))
+            else:  # people's files are often sorted by class, and lessons take the first so many
+                order = to_device(np.random.default_rng(0).permutation(len(x))[:count], self.device)
+                splits.append((x[order], t[order]))
+        return splits[0], splits[1]
 
     def shipped_weights(self, name: str) -> Path:
         return bundled_folder("datasets") / "weights" / name
 
+    def output(self, name: str) -> Path:
+        """Return the path for a file of this run. An earlier run's files are moved aside."""
+        return self._output.claim(name) if self._output else self.out / name
+
+    def checkpointing(self, net: Network) -> dict[str, Any]:
+        """Return Trainer's arguments for keeping a checkpoint of `net`, and for --resume."""
+        net.info.update(self._data_info)
+        path = self.output("checkpoint.npz")
+        if self._group:
+            self._group.gather(None)  # until rank 0 has moved an earlier one
+        return {"checkpoint": path, "resume": self._is_resumed}
+
     def save_model(self, net: Network) -> None:
-        net.save_params(self.out / "model.npz")
+        net.info = self._data_info | net.info
+        if self._is_first:
+            net.save_params(self.output("model.npz"))
 
     def save_figure(self, name: str, figure: Figure) -> None:
-        figure.savefig(self.out / f"{name}.png", dpi=110)
+        if self._is_first:
+            figure.savefig(self.output(f"{name}.png"), dpi=110)
         if self._in_notebook:
             plt.show()
-        elif not self.options.show:
+        elif not (self.options.show and self._is_first):
             plt.close(figure)
 
     def finish(self, trainer: Trainer | None = None, /, **metrics: Any) -> None:
         """Write metrics.json, and show the figures if that was asked for."""
+        if not self._is_first:
+            return
         known: dict[str, Any] = {"device": self.device, "seed": self.options.seed, "tuned": False}
         known["seconds"] = time.perf_counter() - self._started
         if trainer is not None:
@@ -118,24 +189,48 @@ class Chapter(argparse.ArgumentParser):
                 "train_accuracy": trainer.train_acc_list,
                 "test_accuracy": trainer.test_acc_list,
             }
-        text = json.dumps(known | metrics, default=float)
-        (self.out / "metrics.json").write_text(text + "\n", encoding="utf-8")
+        with replacing(self.output("metrics.json")) as file:
+            file.write(json.dumps(known | metrics, default=float).encode() + b"\n")
         print(f"results are in {self.out}")
         if self.options.show:
             plt.show()
 
     def error(self, message: str) -> NoReturn:
+        if self._group and self._group.size > 1:
+            print(f"{self.prog}: {message}", file=sys.stderr)
+            self._group.stop_all()
         self.exit(2, f"{self.prog}: {message}\n")
+
+    @property
+    def _is_first(self) -> bool:
+        return self._group is None or self._group.rank == 0
+
+    def _choose_device(self, wanted: str | None) -> None:
+        device = wanted
+        if self._takes_ranks:
+            self.group = self._group = join()
+            wanted = wanted or os.environ.get("DLSCRATCH_DEVICE") or "auto"
+            device = self.group.device(wanted)
+            if not self._is_first:
+                sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+        set_config(device=device, kernels=getattr(self.options, "kernels", None))
+        self.device = get_config().device
+        _working_on(self.device).__enter__()  # for good: lessons compute outside any network too
+        if self.options.gpu_memory_fraction and self.device != "cpu":
+            limit_gpu_memory(self.options.gpu_memory_fraction)
+        is_chosen = (wanted or "").lower() == "auto"
+        print(f"device: {self.device}{' (chosen automatically)' if is_chosen else ''}")
 
     def _report(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         """Trouble from outside gets one line. A mistake in the code keeps its traceback."""
-        if isinstance(error, DeviceError | KernelError | DivergedError | OSError):
+        if isinstance(error, DeviceError | KernelError | DivergedError | DataError | OSError):
             print(f"{self.prog}: {error}", file=sys.stderr)
         elif isinstance(error, MemoryError):
             print(f"{self.prog}: out of memory ({error}); try smaller batches", file=sys.stderr)
         elif isinstance(error, KeyboardInterrupt):
-            print(f"{self.prog}: interrupted", file=sys.stderr)
+            saved = f"; {error}, so --resume goes on from there" if error.args else ""
+            print(f"{self.prog}: interrupted{saved}", file=sys.stderr)
         else:
             sys.__excepthook__(kind, error, trace)

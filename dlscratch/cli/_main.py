@@ -1,96 +1,61 @@
-"""The `dlscratch` command."""
+"""The `dlscratch` command: its options, and one line for each error."""
 
 import argparse
-import runpy
 import sys
 from pathlib import Path
+from typing import Any, NoReturn
 
-from dlscratch._bundled import bundled_folder
-from dlscratch._inspection import table
+from dlscratch.backend import DeviceError
+from dlscratch.cli import _course, _models
+from dlscratch.cli._values import positive_int
 
-_COURSE = (
-    "ch02_perceptron",
-    "ch03_forward",
-    "ch04_gradients",
-    "ch05_backprop",
-    "ch05_your_own_layer",
-    "ch06_optimizers",
-    "ch06_initialization",
-    "ch06_batchnorm",
-    "ch06_regularization",
-    "ch06_search",
-    "ch07_convolution",
-    "ch07_cnn",
-    "ch08_deep",
-)
-_DEVICE_CELL = '# %%\nimport dlscratch\n\ndlscratch.set_config(device="cpu")  # or "gpu"\n\n'
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\n")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("dlscratch", description="Deep learning from scratch.")
+    parser = _Parser("dlscratch", description="Deep learning from scratch.")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("list", help="name the chapters, in the order of the course")
-    run = commands.add_parser("run", help="run a chapter")
-    run.add_argument("chapter")
-    run.add_argument("options", nargs=argparse.REMAINDER, help="the chapter's; see its --help")
-    copy = commands.add_parser("chapters", help="copy the chapters to a folder, for editing")
-    copy.add_argument("folder", type=Path, metavar="DIR")
-    copy.add_argument("--notebooks", action="store_true", help="as .ipynb files")
-    arguments = parser.parse_args()
 
-    if arguments.command == "list":
-        print(table([(name, _title(name)) for name in _COURSE], "<<"))
-    elif arguments.command == "run":
-        _run(arguments.chapter.removesuffix(".py"), arguments.options)
-    else:
-        try:
-            _copy_out(arguments.folder.expanduser(), arguments.notebooks)
-        except OSError as error:
-            sys.exit(f"dlscratch: cannot write to {arguments.folder} ({error.strerror})")
+    def command(name: str, action: Any, purpose: str) -> Any:
+        subparser = commands.add_parser(name, help=purpose, description=purpose)
+        subparser.set_defaults(action=action)
+        return subparser.add_argument
 
+    command("list", _course.list_chapters, "name the chapters, in the order of the course")
 
-def _script(name: str) -> Path:
-    return bundled_folder("chapters") / f"{name}.py"
+    add = command("run", _course.run, "run a chapter")
+    add("chapter")
+    add("options", nargs=argparse.REMAINDER, help="the chapter's; see its --help")
 
+    add = command("chapters", _course.copy_out, "copy the chapters to a folder, for editing")
+    add("folder", type=Path, metavar="DIR")
+    add("--notebooks", action="store_true", help="as .ipynb files")
 
-def _title(name: str) -> str:
-    heading = _script(name).read_text("utf-8").splitlines()[1]
-    return heading.partition(": ")[2]
+    add = command("predict", _models.predict, "classify pictures with a saved model")
+    add("model", type=Path)
+    add("pictures", type=Path, nargs="+")
+    add("--top", type=positive_int, default=3, help="how many classes to print (default: 3)")
+    add("--seen", type=Path, metavar="FILE.png", help="save a picture of what the network saw")
+    add("--device", help="cpu, gpu, gpu:1 or auto")
+    add(
+        "--prepare",
+        choices=["auto", "digit", "resize"],
+        default="auto",
+        help="digit: as MNIST was prepared; resize: only that (default: as suits the model)",
+    )
 
+    add = command("export", _models.export, "write a saved model as ONNX")
+    add("model", type=Path)
+    add("target", type=Path, nargs="?", help="(default: beside the model, as .onnx)")
+    add("--input-shape", type=positive_int, nargs="+", metavar="N", help="such as 1 28 28")
 
-def _run(name: str, options: list[str]) -> None:
-    if name not in _COURSE:
-        close = [known for known in _COURSE if name in known] or _COURSE
-        sys.exit(f"dlscratch: there is no chapter {name!r}; choose from {', '.join(close)}")
-    sys.argv = [name, *options]
-    runpy.run_path(str(_script(name)), run_name="__main__")
-
-
-def _copy_out(folder: Path, as_notebooks: bool) -> None:
-    texts = {name: _script(name).read_text("utf-8") for name in _COURSE}
-    if as_notebooks:
-        texts = {name: _notebook(text) for name, text in texts.items()}
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, text in texts.items():
-        path = folder / f"{name}.{'ipynb' if as_notebooks else 'py'}"
-        try:
-            with open(path, "x", encoding="utf-8") as file:
-                file.write(text)
-        except FileExistsError:
-            print(f"kept   {path}, which is there already")
-        else:
-            print(f"wrote  {path}")
-
-
-def _notebook(script: str) -> str:
+    options = parser.parse_args()
+    if options.command == "run":  # a chapter reports its own errors
+        return options.action(options)
     try:
-        import jupytext
-    except ImportError:
-        sys.exit(
-            'dlscratch: notebooks need jupytext; in its folder run: pip install ".[notebooks]"'
-        )
-    notebook = jupytext.reads(_DEVICE_CELL + script, fmt="py:percent")
-    notebook.metadata = {
-        "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}
-    }
-    return jupytext.writes(notebook, fmt="ipynb")
+        options.action(options)
+    except (ValueError, OSError, ImportError, MemoryError, DeviceError) as error:
+        sys.exit(f"dlscratch: {error}")

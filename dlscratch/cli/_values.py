@@ -16,6 +16,10 @@ def positive_float(text: str) -> float:
     return _parse(text, float, lambda x: 0 < x < math.inf, "a number above 0")
 
 
+def fraction(text: str) -> float:
+    return _parse(text, float, lambda x: 0 < x <= 1, "a fraction above 0 and at most 1")
+
+
 def seed_value(text: str) -> int:
     return _parse(text, int, lambda n: 0 <= n < 2**32, f"a whole number from 0 to {2**32 - 1}")
 

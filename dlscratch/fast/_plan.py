@@ -69,7 +69,7 @@ class Plan:
         """Return new arrays, which the caller may keep."""
         if tuned := self._tuned_network():
             with tuned.running():
-                return tuned.gradient(x, t)
+                return tuned.loss_and_gradient(x, t)[1]
         return self.network.gradient(x, t)
 
     def step(
@@ -80,15 +80,8 @@ class Plan:
             with tuned.running():
                 return np.asarray(tuned.step(x, t, optimizer, max_grad_norm))
 
-        net = self.network
-        if is_plain_network(net):
-            loss, grads = net._loss_and_gradient(x, t)
-        else:
-            grads, loss = net.gradient(x, t), net.loss(x, t)
-        with _working_on(device_of(loss)):
-            if max_grad_norm is not None:
-                grads = clip_gradients(grads, max_grad_norm)
-            optimizer.update(net.params, grads)
+        loss, grads = self._loss_and_gradient(x, t)
+        self._update(optimizer, grads, max_grad_norm)
         return np.asarray(loss) if device_of(loss) == "cpu" else loss
 
     @property
@@ -104,6 +97,24 @@ class Plan:
             cores = f"{threads} thread{'s' * (threads > 1)}"
             return f"tuned CPU kernels ({cores}, {lanes} floats wide)\n{tuned.explain()}"
         return f"textbook code: {self._obstacle()}"
+
+    def _loss_and_gradient(self, x: ArrayLike, t: ArrayLike) -> tuple[Array, dict[str, Array]]:
+        if tuned := self._tuned_network():
+            with tuned.running():
+                return tuned.loss_and_gradient(x, t)
+        if is_plain_network(self.network):
+            return self.network._loss_and_gradient(x, t)
+        grads = self.network.gradient(x, t)
+        return self.network.loss(x, t), grads
+
+    def _update(self, optimizer: Any, grads: dict[str, Array], max_norm: float | None) -> None:
+        if tuned := self._tuned_network():
+            with tuned.running():
+                return tuned.update(optimizer, grads, max_norm)
+        with _working_on(device_of(next(iter(grads.values()), None))):
+            if max_norm is not None:
+                grads = clip_gradients(grads, max_norm)
+            optimizer.update(self.network.params, grads)
 
     def _tuned_network(self) -> TunedNetwork | None:
         if obstacle := self._obstacle():

@@ -71,24 +71,26 @@ class TunedNetwork:
     def loss(self, x: ArrayLike, t: ArrayLike, train_flg: bool) -> Array:
         return self._loss.forward(self.predict(x, train_flg), to_numpy(t)) + self.net._penalty()
 
-    def gradient(self, x: ArrayLike, t: ArrayLike) -> dict[str, Array]:
-        return self._kept(self._backpropagate(x, t)[1])
+    def loss_and_gradient(self, x: ArrayLike, t: ArrayLike) -> tuple[Array, dict[str, Array]]:
+        loss, grads = self._backpropagate(x, t)
+        return loss + self.net._penalty(), self._kept(grads)
 
     def step(self, x: ArrayLike, t: ArrayLike, optimizer: Any, max_norm: float | None) -> Array:
         loss, grads = self._backpropagate(x, t)
-        is_tuned = self._update.takes(optimizer)
-        if is_tuned and max_norm is None:
+        if max_norm is None and self._update.takes(optimizer):
             decay = self.net.weight_decay_lambda
             return loss + self._update.run(optimizer, grads, list(self.net._decayed()), decay)
+        loss = loss + self.net._penalty()
+        self.update(optimizer, self._kept(grads), max_norm)
+        return loss
 
-        loss, grads = loss + self.net._penalty(), self._kept(grads)
+    def update(self, optimizer: Any, grads: dict[str, Array], max_norm: float | None) -> None:
         if max_norm is not None:
             grads = clip_gradients(grads, max_norm)
-        if is_tuned:
+        if self._update.takes(optimizer):
             self._update.run(optimizer, grads, [], 0)
         else:
             optimizer.update(self.net.params, grads)
-        return loss
 
     def explain(self) -> str:
         rows = []

@@ -3,10 +3,16 @@ import pickle
 
 import numpy as np
 import pytest
+from hypothesis import given
 
+from dlscratch import using_config
 from dlscratch.backend import to_numpy
+from dlscratch.layers import Residual
 from dlscratch.models import MultiLayerNet, TwoLayerNet
+from dlscratch.network import Network, load_network
 from tests.helpers import ROOT, assert_close
+from tests.readers_code import Scale
+from tests.strategies import network_cases
 
 X = np.linspace(-1, 1, 12).reshape(3, 4)
 
@@ -115,3 +121,33 @@ def test_cut_or_foreign_files_are_named(tmp_path, kind):
         path.write_bytes(data)
         with pytest.raises(ValueError, match="weights"):
             net.load_params(path)
+
+
+@given(network_cases())
+def test_a_network_is_rebuilt_from_its_file(tmp_path, case):
+    net, x, t = case
+    net.info["class_names"] = ["é", '"]']
+    net.save_params(tmp_path / "model.npz")
+    with using_config(dtype="float64"):
+        loaded = load_network(tmp_path / "model.npz")
+    assert list(loaded.layers) == list(net.layers) and snapshot(loaded) == snapshot(net)
+    assert loaded.loss(x, t) == net.loss(x, t) and loaded.info == net.info
+
+
+def test_a_model_of_version_1_opens(device):
+    net = load_network(ROOT / "tests" / "data" / "checkpoint_v1.npz")
+    assert net.device == device and net.info["class_names"] == ["a", "b", "c"]
+    assert list(net.layers)[:4] == ["Affine1", "BatchNorm1", "Activation_function1", "Dropout1"]
+
+
+def test_code_that_is_not_in_the_file_is_named(tmp_path):
+    class Doubling(Network):
+        def predict(self, x, train_flg=False):
+            return 2 * super().predict(x, train_flg)
+
+    for net, name in [(Network([Residual([Scale()])]), "Scale"), (Doubling([]), "Doubling")]:
+        net.save_params(tmp_path / "model.npz")
+        with pytest.raises(ValueError, match=f"uses {name}.*load_params"):
+            load_network(tmp_path / "model.npz")
+    with pytest.raises(ValueError, match="no list of layers"):
+        load_network(ROOT / "tests" / "data" / "params_v1.npz")

@@ -1,0 +1,170 @@
+"""Data-parallel training through MPI (chapter 8).
+
+Every process, or *rank*, holds the same network and takes a share of each mini-batch. The mean
+gradient of the whole batch is the weighted mean of the shares' gradients, so once the ranks have
+added theirs up, each can take the same step.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from dlscratch import _checkpoint
+from dlscratch._arrays import place
+from dlscratch._gpu import require_cupy
+from dlscratch.backend import Array, _resolve, to_numpy
+from dlscratch.layers import Dropout
+from dlscratch.network import Network
+from dlscratch.training import Trainer
+
+__all__ = ["DistributedTrainer", "Group", "join"]
+
+
+class Group:
+    """The processes that mpiexec started. `join()` returns the one instance."""
+
+    def __init__(self, mpi: Any) -> None:
+        self._mpi, self._world = mpi, mpi.COMM_WORLD
+        self.rank, self.size = self._world.rank, self._world.size
+        machine = self._world.Split_type(mpi.COMM_TYPE_SHARED)
+        self._rank_here, self._size_here = machine.rank, machine.size
+
+    def device(self, wanted: str = "auto") -> str:
+        """Resolve a device name. For "gpu", the ranks of a machine take its cards in turn."""
+        device = _resolve(wanted)
+        if device == "cpu" or ":" in wanted:
+            return device
+        return _resolve(f"gpu:{self._rank_here % require_cupy().cuda.runtime.getDeviceCount()}")
+
+    def sum(self, values: Array) -> Array:
+        """Return the sum of every rank's array, on the host."""
+        total = np.array(to_numpy(values), order="C")
+        self._world.Allreduce(self._mpi.IN_PLACE, total)
+        return total
+
+    def gather(self, value: Any) -> list[Any]:
+        """Return every rank's value, in order."""
+        return self._world.allgather(value)
+
+    def stop_all(self) -> NoReturn:
+        """End every rank. Otherwise the others would wait for ever for this one's gradient."""
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self._world.Abort(1)
+        raise SystemExit(1)
+
+    def _from_first(self, value: Any) -> Any:
+        return self._world.bcast(value)
+
+    def _share_cores(self) -> None:
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+        threads = max(min(len(allowed) or sys.maxsize, (os.cpu_count() or 1) // self._size_here), 1)
+        with contextlib.suppress(ImportError):  # without the fast extra, BLAS keeps its own count
+            import numba
+            import threadpoolctl
+
+            numba.set_num_threads(min(threads, numba.get_num_threads()))
+            pools = threadpoolctl.ThreadpoolController().select(user_api="blas")
+            pools.limit(limits=min([threads, *(pool["num_threads"] for pool in pools.info())]))
+
+
+@functools.cache
+def join() -> Group:
+    """Start MPI, and share the machine's cores. From now on, an uncaught error stops all ranks."""
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:  # the second: mpi4py finds no MPI library
+        raise ImportError(
+            f"MPI is not available ({str(error).splitlines()[0]}); "
+            'in the dlscratch folder run: pip install ".[mpi]" mpich'
+        ) from None
+    group = Group(MPI)
+    if group.size > 1:
+        group._share_cores()
+        report = sys.excepthook
+
+        def report_and_stop(*error: Any) -> None:
+            report(*error)
+            group.stop_all()
+
+        sys.excepthook = report_and_stop
+    return group
+
+
+class DistributedTrainer(Trainer):
+    """Trainer for a Network on all ranks at once. Give each rank the same data and arguments.
+
+    `mini_batch_size` is the combined batch. Rank 0 supplies the first weights and the shuffles,
+    and it alone prints and writes the checkpoint. Batch norm uses each share's own statistics,
+    and the running averages are averaged. Dropout masks and augmentation differ by rank.
+    """
+
+    def _begin(self, resume: bool) -> None:
+        if not isinstance(self.network, Network):
+            raise TypeError("DistributedTrainer needs a Network, in order to find all its state")
+        group = self.group = join()
+        self.verbose &= group.rank == 0
+        recipes = group.gather((_checkpoint.recipe_of(self), self.epochs))
+        if any(recipe != recipes[0] for recipe in recipes):
+            raise ValueError("the ranks were given different data or settings; all need the same")
+
+        self._rng = group._from_first(self._rng)
+        for arrays in (self.network.params, self.network.state):
+            arrays.update(group._from_first({name: to_numpy(a) for name, a in arrays.items()}))
+        for layer in self._dropouts():
+            layer.seed = group._from_first(layer.seed)
+        super()._begin(resume)
+        group.gather(None)  # nobody writes before everybody has read
+
+        # Rank 0's random state is the one that is saved, so the others' must follow from it.
+        for layer in self._dropouts():
+            layer.seed = (layer.seed + group.rank * 0x9E3779B9) % 2**32
+        self._augment_seed = group._from_first(self._rng.bit_generator.state["state"]["inc"])
+
+    def train_step(self) -> None:
+        try:
+            super().train_step()
+        except SystemExit:  # which passes by the hook for uncaught errors
+            traceback.print_exc()
+            self.group.stop_all()
+
+    def _step(self, part: slice) -> Array:
+        net, group, picked = self.network, self.group, self._order[part]
+        share = picked[group.rank :: group.size]
+        if hasattr(self.augment, "rng"):
+            seed = [self._augment_seed, self.current_iter, group.rank]
+            self.augment.rng = np.random.default_rng(seed)  # type: ignore[union-attr]
+        # A short last batch can leave a rank with nothing. It then runs a sample that counts for 0.
+        loss, grads = self.plan._loss_and_gradient(
+            *self._batch(share if len(share) else picked[:1])
+        )
+
+        mean = self._mean({"loss": loss, **grads, **net.state}, weight=len(share) / len(picked))
+        for name in net.state:
+            net.state[name][...] = mean[name]
+        self.plan._update(self.optimizer, {name: mean[name] for name in grads}, self.max_grad_norm)
+        return mean["loss"]
+
+    def _mean(self, arrays: Mapping[str, Any], weight: float) -> dict[str, Array]:
+        """Average all arrays in one message, since a message costs more than its bytes do."""
+        flat = to_numpy(np.concatenate([array.ravel() for array in arrays.values()]))
+        flat = self.group.sum(flat * weight if weight else np.zeros_like(flat))
+        total = place(flat, self._device, self.network.dtype)
+        means, start = {}, 0
+        for name, array in arrays.items():
+            means[name] = total[start : start + array.size].reshape(array.shape)
+            start += array.size
+        return means
+
+    def _save(self) -> None:
+        if self.group.rank == 0:
+            super()._save()
+
+    def _dropouts(self) -> list[Dropout]:
+        return [one for one in self.network._inventory.layers.values() if isinstance(one, Dropout)]

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from hypothesis import given
+
+from dlscratch import Network, models
+from dlscratch import layers as L
+from dlscratch.export import to_onnx
+from tests.helpers import assert_close, run_python
+from tests.readers_code import Scale
+from tests.strategies import KINDS, layer_cases, network_cases, st
+
+onnxruntime = pytest.importorskip("onnxruntime")
+
+
+def assert_runs_alike(path, net, x):
+    session = onnxruntime.InferenceSession(path)
+    for batch in (x[:1], x):
+        (scores,) = session.run(["scores"], {"input": batch.astype(np.float32)})
+        assert_close(scores, net.predict(batch), 1e-4)
+    return session
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@given(data=st.data())
+def test_every_layer(tmp_path, kind, data):
+    layer, x, _ = data.draw(layer_cases(kind))
+    to_onnx(net := Network([layer]), x.shape[1:], tmp_path / "net.onnx")
+    assert_runs_alike(tmp_path / "net.onnx", net, x)
+
+
+@given(network_cases())
+def test_random_networks(tmp_path, case):
+    net, x, _ = case
+    to_onnx(net, x.shape[1:], tmp_path / "net.onnx")
+    assert_runs_alike(tmp_path / "net.onnx", net, x)
+
+
+def test_from_a_device(device, tmp_path, mnist):
+    to_onnx(net := models.DeepConvNet(), (1, 28, 28), tmp_path / "net.onnx")
+    assert_runs_alike(tmp_path / "net.onnx", net, mnist[0][:3])
+
+
+def test_the_command(tmp_path, mnist):
+    net = models.SimpleConvNet(weight_init_std="he")
+    net.info["class_names"] = list("abcdefghié")
+    net.save_params(tmp_path / "model.npz")
+    run_python("-m", "dlscratch", "export", "model.npz", cwd=tmp_path)
+    session = assert_runs_alike(tmp_path / "model.onnx", net, mnist[0][:7])
+    assert '"é"]' in session.get_modelmeta().custom_metadata_map["class_names"]
+
+
+def test_an_unknown_layer_is_named(tmp_path):
+    class Mine(L.Relu):
+        pass
+
+    for layer, name in [(L.Residual([Scale()]), r"Residual1.*\(Scale\)"), (Mine(), "Mine1")]:
+        with pytest.raises(TypeError, match=name):
+            to_onnx(Network([layer]), 3, tmp_path / "net.onnx")
+    assert not list(tmp_path.iterdir())
