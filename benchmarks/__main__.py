@@ -6,7 +6,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-from benchmarks.contenders import CONTENDERS, TEXTBOOK, TUNED
+from benchmarks.contenders import CONTENDERS, ON_CPU, TEXTBOOK, TUNED
 from benchmarks.measure import measure, measure_race, peak_gflops
 from benchmarks.report import draw_chart, fastest, results_table
 from benchmarks.workloads import WORKLOADS
@@ -24,7 +24,7 @@ def main() -> None:
         parser.error("--rounds must be at least 1")
 
     names = []
-    for name, contender in CONTENDERS.items():
+    for name, contender in ON_CPU.items():
         if importlib.util.find_spec(contender.package) is None:
             print(f'{name}: not installed; in the dlscratch folder run: pip install ".[peers]"')
         elif name == TUNED or not any(word.lower() in name.lower() for word in options.skip):

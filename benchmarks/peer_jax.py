@@ -12,7 +12,8 @@ from dlscratch.backend import Array
 
 
 class Implementation:
-    def __init__(self, net: Network, workload: Workload) -> None:
+    def __init__(self, net: Network, workload: Workload, device: str = "cpu") -> None:
+        assert jax.default_backend() == device
         self.layers, self.is_adam = list(net.layers.values()), workload.optimizer == "Adam"
         params = [_arrays(layer, "param_names") for layer in self.layers]
         statistics = [_arrays(layer, "state_names") for layer in self.layers]
@@ -26,7 +27,11 @@ class Implementation:
 
     def step(self, x: Any, t: Any, lr: float) -> Any:
         self.state, loss = self._step(self.state, x, t, lr)
-        return loss.block_until_ready()
+        self._loss = loss
+        return loss
+
+    def wait(self) -> None:
+        self._loss.block_until_ready()
 
     def predict(self, x: Any) -> Array:
         return np.asarray(self._predict(*self.state[:2], x))

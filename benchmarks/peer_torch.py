@@ -43,11 +43,14 @@ class Implementation:
         self.optimizer.step()
         return loss.detach()
 
+    def wait(self) -> None:
+        pass
+
     def predict(self, x: Any) -> Array:
         if self.module.training:
             self.module.eval()
         with torch.inference_mode():
-            return self.inference(x).numpy()
+            return self.inference(x).cpu().numpy()
 
 
 def _modules(net: Network, inplace: bool) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.contenders import CONTENDERS, TUNED
+from benchmarks.contenders import CONTENDERS
 from benchmarks.measure import Result
 from benchmarks.workloads import Workload
 from dlscratch._inspection import table
@@ -14,6 +14,7 @@ def fastest(results: dict[str, Result], *packages: str) -> str | None:
 
 
 def results_table(workload: Workload, results: dict[str, Result], peak_gflops: float) -> str:
+    first = next(iter(results.values()))  # ours, tuned
     is_race = workload.kind == "race"
     scale, unit = (1, "s") if is_race else (1000, "ms")
     extras = ["accuracy"] if is_race else ["of peak", "set-up s"]
@@ -25,7 +26,7 @@ def results_table(workload: Workload, results: dict[str, Result], peak_gflops: f
             share = workload.flops() / result.median / 1e9 / peak_gflops
             extras = [f"{share:.0%}", f"{result.setup:.1f}"]
         spread = f"{_digits(scale * min(result.rounds))}-{_digits(scale * max(result.rounds))}"
-        ratio = f"{result.median / results[TUNED].median:.2f}x"
+        ratio = f"{result.median / first.median:.2f}x"
         median = _digits(scale * result.median)
         rows.append([name, median, spread, ratio, f"{result.megabytes:.0f}", *extras])
     return table(rows, "<" + ">" * (len(rows[0]) - 1))

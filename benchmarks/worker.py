@@ -40,7 +40,13 @@ def training_job(contender: Contender, workload: Workload) -> tuple[Job, Any]:
     if dropouts:
         model = contender.model(workload.network(), workload)
     endless = itertools.cycle(batches)
-    return lambda: model.step(*next(endless), workload.lr), change
+
+    def job() -> None:
+        for _ in range(contender.burst):
+            model.step(*next(endless), workload.lr)
+        model.wait()
+
+    return job, change
 
 
 def inference_job(contender: Contender, workload: Workload) -> tuple[Job, Any]:
@@ -103,7 +109,7 @@ def main(workload_name: str, contender_name: str) -> None:
     reply(setup=setup, result=result.tolist())
     for line in sys.stdin:
         job()  # refills the caches that the other contenders emptied
-        reply(times=timed(job, float(line)))
+        reply(times=[seconds / contender.burst for seconds in timed(job, float(line))])
 
 
 if __name__ == "__main__":

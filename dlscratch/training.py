@@ -5,6 +5,7 @@ import copy
 import math
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,10 @@ from dlscratch.schedules import Schedule
 
 __all__ = ["DivergedError", "Trainer"]
 
-_STEPS_BETWEEN_READS = 100  # reading a loss makes a GPU wait, so losses are read in bunches
-_EVALUATION_BATCH = 100
+# Reading a loss makes a GPU wait, so there it is put off for nearly fast.cuda.update.RING steps.
+_STEPS_BETWEEN_READS = {"cpu": 100, "gpu": 4000}
+_SECONDS_BETWEEN_READS = 0.25  # for the progress bar
+_EVALUATION_BATCH = {"cpu": 100, "gpu": 500}
 
 
 class DivergedError(FloatingPointError):
@@ -119,13 +122,16 @@ class Trainer:
             initial=steps.start, total=steps.stop, unit="step", leave=False,
             disable=None if self.verbose else True,
         )  # fmt: skip
+        next_read = 0.0
         with bar, _deferring_ctrl_c(self.checkpoint is not None) as was_pressed:
             for _ in steps:
                 self.train_step()
                 if was_pressed.is_set():
                     self._save()
                     raise KeyboardInterrupt(f"step {self.current_iter} is in {self.checkpoint}")
-                if not self._unread_losses:
+                if not bar.disable and time.monotonic() > next_read:
+                    self._check_losses()
+                    next_read = time.monotonic() + _SECONDS_BETWEEN_READS
                     bar.set_description(f"loss {np.mean(self._losses[-50:]):.4f}", refresh=False)
                 bar.update()
 
@@ -144,12 +150,25 @@ class Trainer:
             if self.current_iter % self.iter_per_epoch == 0:
                 self._end_epoch()
                 self._save()
-            elif len(self._unread_losses) == _STEPS_BETWEEN_READS:
+            elif len(self._unread_losses) == _STEPS_BETWEEN_READS[self._device[:3]]:
                 self._check_losses()
 
     def _step(self, part: slice) -> Array:
         """Train on this part of the epoch's order, and return the loss."""
+        if self._device != "cpu" and self.augment is None and self.max_grad_norm is None:
+            data = self.x_train, self.t_train, self._order
+            loss = self.plan._step_within(data, part, self.optimizer, self._coming_rates)
+            if loss is not None:
+                return loss
         return self.plan.step(*self._batch(self._order[part]), self.optimizer, self.max_grad_norm)
+
+    def _coming_rates(self, count: int) -> list[float]:
+        steps = range(self.current_iter + 1, min(self.current_iter + 1 + count, self.max_iter))
+        return [self._rate_at(step) if self.schedule else self.optimizer.lr for step in steps]
+
+    def _rate_at(self, step: int) -> float:
+        assert self.schedule is not None
+        return self._base_rate * self.schedule(min(step / self.max_iter, 1))
 
     def _batch(self, picked: Array) -> tuple[Array, Array]:
         x = self.x_train[picked]
@@ -176,12 +195,12 @@ class Trainer:
         if self.schedule is None:
             yield
             return
-        base = self.optimizer.lr
-        self.optimizer.lr = base * self.schedule(min(self.current_iter / self.max_iter, 1))
+        self._base_rate: float = self.optimizer.lr
+        self.optimizer.lr = self._rate_at(self.current_iter)
         try:
             yield
         finally:
-            self.optimizer.lr = base
+            self.optimizer.lr = self._base_rate
 
     def _read_losses(self) -> None:
         if self._unread_losses:
@@ -209,11 +228,14 @@ class Trainer:
                 raise self._diverged(f"{name} is not finite after step {self.current_iter}")
         self.current_epoch += 1
 
-        some = slice(self.evaluate_sample_num_per_epoch)
+        some, at_once = (
+            slice(self.evaluate_sample_num_per_epoch),
+            _EVALUATION_BATCH[self._device[:3]],
+        )
         report = {"train loss": float(np.mean(self._losses[-self.iter_per_epoch :]))}
         x, t = self.x_test[some], self.t_test[some]
         if is_plain_network(self.network):  # one pass then gives both loss and accuracy
-            scores = _in_batches(self.plan.predict, x, _EVALUATION_BATCH)
+            scores = _in_batches(self.plan.predict, x, at_once)
             self.test_loss_list.append(float(self.network._loss_of(scores, t)))
             report["test loss"] = self.test_loss_list[-1]
         if self._classifies:
@@ -222,7 +244,7 @@ class Trainer:
             else:
                 self.test_acc_list.append(float(self.network.accuracy(x, t)))
             x, t = self.x_train[some], self.t_train[some]
-            self.train_acc_list.append(float(self.plan.accuracy(x, t)))
+            self.train_acc_list.append(float(self.plan.accuracy(x, t, at_once)))
             report["train accuracy"] = self.train_acc_list[-1]
             report["test accuracy"] = self.test_acc_list[-1]
         if self.verbose:

@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 import sys
 
 import pytest
@@ -8,9 +9,12 @@ from hypothesis import HealthCheck, settings
 import dlscratch
 from dlscratch import _gpu
 from dlscratch.backend import gpu_available
+from dlscratch.fast.cuda import device as cuda_device
+from tests.helpers import STANDIN
 from tests.standin import cupy as standin_cupy
 
 os.environ.pop("DLSCRATCH_DEVICE", None)
+os.environ.pop("EMULATE_CUDA", None)
 os.environ["MPLBACKEND"] = "agg"
 
 # `--hypothesis-profile=thorough` searches further, and differently each time.
@@ -21,6 +25,7 @@ settings.load_profile("quick")
 
 has_real_gpu = functools.cache(gpu_available)
 GPUS = ["standin", pytest.param("real", marks=pytest.mark.gpu)]
+EMULATED = [pytest.param(order, marks=pytest.mark.emulated) for order in ("forward", "reversed")]
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +41,36 @@ def standin(monkeypatch):
     _gpu._try_card.cache_clear()
     standin_cupy.counts.clear()
     return standin_cupy
+
+
+def _cuda(request):
+    if request.param == "real":
+        _choose(request)
+    else:
+        if not (shutil.which("g++") and sys.platform == "linux"):
+            pytest.skip("the emulator needs g++ on Linux")
+        request.getfixturevalue("standin")
+        monkeypatch = request.getfixturevalue("monkeypatch")
+        monkeypatch.setenv("EMULATE_CUDA", request.param)
+        monkeypatch.setenv("PYTHONPATH", STANDIN)  # for child processes
+        monkeypatch.setenv("CUPY_CACHE_DIR", str(request.getfixturevalue("tmp_path")))
+        request.addfinalizer(standin_cupy._emulator.poisoned_by.clear)
+        request.addfinalizer(cuda_device._module.cache_clear)
+        standin_cupy.LAUNCHES.clear()
+
+
+@pytest.fixture(params=[*EMULATED, pytest.param("real", marks=pytest.mark.gpu)])
+def cuda(request, monkeypatch):
+    """The CUDA kernels, emulated with threads in each order and then on a card, unrehearsed."""
+    _cuda(request)
+    monkeypatch.setattr("dlscratch.fast.cuda.rehearse", lambda *_: None)
+
+
+@pytest.fixture(params=EMULATED[:1])
+def emulator(request, standin):
+    """The stand-in, with a RawModule that works."""
+    _cuda(request)
+    return standin
 
 
 def _choose(request):

@@ -149,7 +149,7 @@ class OwnLoss(Network):
     ("make", "reason"),
     [
         (lambda: small_net().astype(np.float64), "float64"),
-        (lambda: small_net().to("gpu"), "CuPy"),
+        (lambda: small_net().to("gpu"), "do not compile"),
         (lambda: OwnLoss(small_net().layers), "its own loss"),
         (lambda: DictNet(128, 4, 3), "DictNet has its own"),
     ],

@@ -24,7 +24,13 @@ def test_the_wheel_has_one_top_level_name_and_loads_mnist(tmp_path):
         names = wheel.namelist()
         wheel.extractall(site)
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"dlscratch"}
-    for name in ("py.typed", "bundled/chapters/ch07_cnn.py", "bundled/datasets/mnist/README.md"):
+    assert "dlscratch/fast/cuda/kernels/product.cuh" in names
+    for name in (
+        "py.typed",
+        "fast/cuda/kernels/dense.cu",
+        "bundled/chapters/ch07_cnn.py",
+        "bundled/datasets/mnist/README.md",
+    ):
         assert f"dlscratch/{name}" in names
 
     code = "import dlscratch; print(dlscratch.__file__, dlscratch.load_mnist()[1][0].shape)"

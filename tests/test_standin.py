@@ -68,7 +68,7 @@ def keywords_of(function):
 
 
 def test_every_name_is_in_real_cupy(real):
-    homes = {"Device": "cuda", "MemoryPool": "cuda", "RandomState": "random"}
+    homes = ("Device", "Graph", "Stream", "MemoryPool", "RandomState")  # checked under cuda, random
     paths = [path for path, _ in public_paths(fake)]
     paths = [path for path in paths if path[0] not in (*homes, "counts", "CUDARuntimeError")]
     assert len(paths) > 70
@@ -86,6 +86,10 @@ def test_every_name_is_in_real_cupy(real):
 
 def test_every_keyword_is_in_real_cupy(real):
     offers = [(real, fake.FUNCTIONS | fake.CREATORS), (real.ndarray, fake.METHODS)]
+    offers += [
+        (real, {"RawModule": ("code", "options")}),
+        (real.cuda, {"Stream": ("non_blocking",)}),
+    ]
     offers.append((real.cuda.MemoryPool, {"set_limit": ("fraction",)}))
     for owner, table in offers:
         for name, keywords in table.items():

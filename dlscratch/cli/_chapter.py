@@ -228,7 +228,7 @@ class Chapter(argparse.ArgumentParser):
         if isinstance(error, DeviceError | KernelError | DivergedError | DataError | OSError):
             print(f"{self.prog}: {error}", file=sys.stderr)
         elif isinstance(error, MemoryError):
-            print(f"{self.prog}: out of memory ({error}); try smaller batches", file=sys.stderr)
+            print(f"{self.prog}: out of memory: {error}", file=sys.stderr)
         elif isinstance(error, KeyboardInterrupt):
             saved = f"; {error}, so --resume goes on from there" if error.args else ""
             print(f"{self.prog}: interrupted{saved}", file=sys.stderr)

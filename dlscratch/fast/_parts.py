@@ -13,10 +13,21 @@ import numpy as np
 from dlscratch._parameters import Inventory
 from dlscratch.backend import Array
 from dlscratch.fast import _trial
-from dlscratch.layers import SoftmaxWithLoss
+from dlscratch.fast._stages import is_tunable_optimizer
+from dlscratch.layers import Relu, SoftmaxWithLoss
 from dlscratch.layers._protocol import Layer, run_forward
 
-_SETTINGS = ("stride", "pad", "pool_h", "pool_w", "alpha", "eps", "dropout_ratio")
+_SETTINGS = (
+    "stride",
+    "pad",
+    "pool_h",
+    "pool_w",
+    "alpha",
+    "eps",
+    "momentum",
+    "dropout_ratio",
+    "seed",
+)
 _KEPT = 4  # training and evaluation, each with a short last batch
 
 
@@ -25,28 +36,51 @@ class Workshop:
     """What the parts of one plan share."""
 
     kernels: Any  # the device's package of stages
+    device: str
     gradients: Any
-    report_mismatch: Callable[[str], None]
+    report: Callable[[str], None]  # says why some textbook code will run after all
     threads: int = 1
+    failure: str | None = None  # why no kernel may run any more
+    _has_rehearsed: bool = False
+
+    def give_up(self, reason: str) -> None:
+        self.failure = reason
+        self.report(reason)
+
+    def rehearse(self, layers: Sequence[Layer], shape: tuple[int, ...]) -> None:
+        """Where a device's kernels could harm this process, have another try them first."""
+        if hasattr(self.kernels, "rehearse") and (layers or not self._has_rehearsed):
+            # Every rehearsal covers the losses and optimizers, whichever its layers are.
+            if reason := self.kernels.rehearse(layers or [Relu()], shape):
+                self.give_up(reason)
+            self._has_rehearsed = True
 
 
-class _Part:
+class Part:
     def __init__(self, workshop: Workshop) -> None:
         self.workshop, self.kernels = workshop, workshop.kernels
         self.mismatch: str | None = None
         self._tried: set[Hashable] = set()
         self._built: OrderedDict[Hashable, Any] = OrderedDict()
 
-    def _passes(self, key: Hashable, find_mismatch: Callable[[], str | None]) -> bool:
+    def _passes(self, key: Hashable, subject: Any) -> bool:
         """Try the kernels once for `key`. After one mismatch, the part stays with the textbook."""
-        if self.mismatch is None and key not in self._tried:
-            if mismatch := find_mismatch():
-                self.workshop.report_mismatch(mismatch)
+        shop = self.workshop
+        if key not in self._tried and not (self.mismatch or shop.failure):
+            self._rehearse(subject)
+            if not shop.failure and (mismatch := self._find_mismatch(subject)):
+                shop.report(_trial.mismatch_message(mismatch))
                 self.mismatch = mismatch
             self._tried.add(key)
-        return self.mismatch is None
+        return not (self.mismatch or shop.failure)
 
-    def _cached(self, key: Hashable, build: Callable[[], Any]) -> Any:
+    def _rehearse(self, subject: Any) -> None:
+        self.workshop.rehearse([], (2, 3))
+
+    def _find_mismatch(self, subject: Any) -> str | None:
+        raise NotImplementedError
+
+    def cached(self, key: Hashable, build: Callable[[], Any]) -> Any:
         key = (key, self.workshop.threads)
         if key not in self._built:
             if len(self._built) == _KEPT:
@@ -56,7 +90,7 @@ class _Part:
         return self._built[key]
 
 
-class TunedLayers(_Part):
+class TunedLayers(Part):
     """A run of the library's layers, as one layer.
 
     is_first: nothing comes before it, so nobody needs the gradient of its input
@@ -91,7 +125,8 @@ class TunedLayers(_Part):
             dout = layer.backward(dout)
         return dout
 
-    def _segment_for(self, shape: tuple[int, ...], train: bool) -> Any:
+    def proven_form(self, shape: tuple[int, ...]) -> Hashable | None:
+        """Return the sizes and settings that programs depend on, if the kernels pass for them."""
         if len(shape) < 2 or 0 in shape:
             return None
         form = (
@@ -100,41 +135,51 @@ class TunedLayers(_Part):
             *[slot.value.shape for slot in self._slots],
         )
         try:
-            if not self._passes(form, lambda: self._find_mismatch(shape[1:])):
-                return None
+            return form if self._passes(form, shape) else None
         except _trial.ShapeRefused:  # the layers explain that best when given the real x
+            return None
+
+    def _segment_for(self, shape: tuple[int, ...], train: bool) -> Any:
+        if (form := self.proven_form(shape)) is None:
             return None
         shop = self.workshop
         arguments = self.layers, shape, train, not self.is_first, shop.gradients, shop.threads
-        return self._cached((form, shape[0], train), lambda: self.kernels.Segment(*arguments))
+        return self.cached((form, shape[0], train), lambda: self.kernels.Segment(*arguments))
+
+    def _rehearse(self, shape: tuple[int, ...]) -> None:
+        _trial.output_shape(self.layers, shape[1:])  # which raises if the layers refuse the shape
+        self.workshop.rehearse(self.layers, shape)
 
     def _find_mismatch(self, shape: tuple[int, ...]) -> str | None:
-        return _trial.disagreeing_layers(self.kernels, self.layers, shape)
+        return _trial.disagreeing_layers(self.kernels, self.workshop.device, self.layers, shape[1:])
 
 
-class TunedLoss(_Part):
+class TunedLoss(Part):
     def __init__(self, workshop: Workshop, layer: Layer) -> None:
         super().__init__(workshop)
         self.layer = self._active = layer
 
     def forward(self, x: Array, t: Array) -> Array:
         shape, self._active = np.shape(x), self.layer
-        fits = len(shape) == 2 or (len(shape) > 2 and type(self.layer) is not SoftmaxWithLoss)
-        form = (shape[1:], getattr(self.layer, "label_smoothing", 0))
-        if fits and self._passes(form, lambda: self._find_mismatch(shape[1:])):
+        if (form := self.proven_form(shape)) is not None:
             arguments = self.layer, shape, self.workshop.threads
-            self._active = self._cached((form, shape[0]), lambda: self.kernels.Loss(*arguments))
+            self._active = self.cached((form, shape[0]), lambda: self.kernels.Loss(*arguments))
         return self._active.forward(x, t)
 
     def backward(self, dout: int) -> Array:
         return self._active.backward(dout)
 
+    def proven_form(self, shape: tuple[int, ...]) -> Hashable | None:
+        fits = len(shape) == 2 or (len(shape) > 2 and type(self.layer) is not SoftmaxWithLoss)
+        form = (shape[1:], getattr(self.layer, "label_smoothing", 0))
+        return form if fits and self._passes(form, shape[1:]) else None
+
     def _find_mismatch(self, shape: tuple[int, ...]) -> str | None:
-        agrees = _trial.loss_agrees(self.kernels, self.layer, shape)
+        agrees = _trial.loss_agrees(self.kernels, self.workshop.device, self.layer, shape)
         return None if agrees else type(self.layer).__name__
 
 
-class TunedUpdate(_Part):
+class TunedUpdate(Part):
     def __init__(
         self, workshop: Workshop, inventory: Inventory, params: MutableMapping[str, Array]
     ):
@@ -144,10 +189,10 @@ class TunedUpdate(_Part):
     def takes(self, optimizer: Any) -> bool:
         kind: Any = type(optimizer)
         return (
-            self.kernels.is_tunable_optimizer(optimizer)
+            is_tunable_optimizer(optimizer)
             and len(self._slots) > 0
             and all(self.kernels.is_writable_in_place(slot.value) for slot in self._slots.values())
-            and self._passes(kind, lambda: self._find_mismatch(optimizer))
+            and self._passes(kind, optimizer)
         )
 
     def run(
@@ -156,7 +201,7 @@ class TunedUpdate(_Part):
         """Update the parameters, and return the weight decay's share of the loss."""
         shapes = [slot.value.shape for slot in self._slots.values()]
         key = (optimizer, tuple(decayed), *self._slots, *shapes)
-        update, buffers = self._cached(key, lambda: self._build(optimizer, decayed))
+        update, buffers = self.cached(key, lambda: self._build(optimizer, decayed))
         for name, buffer in buffers.items():
             if grads[name] is not buffer:  # it does not come from a tuned stage
                 if np.shape(grads[name]) != buffer.shape:
@@ -164,7 +209,7 @@ class TunedUpdate(_Part):
                         f"the parameter {name!r} has shape {buffer.shape}, "
                         f"but its gradient {np.shape(grads[name])}"
                     )
-                np.copyto(buffer, grads[name])
+                buffer[...] = grads[name]
         return update.run(decay)
 
     def _build(self, optimizer: Any, decayed: Sequence[str]) -> tuple[Any, dict[str, Array]]:
@@ -176,5 +221,5 @@ class TunedUpdate(_Part):
         return update, grads
 
     def _find_mismatch(self, optimizer: Any) -> str | None:
-        agrees = _trial.optimizer_agrees(self.kernels, optimizer)
+        agrees = _trial.optimizer_agrees(self.kernels, self.workshop.device, optimizer)
         return None if agrees else type(optimizer).__name__

@@ -4,7 +4,8 @@ import functools
 import importlib
 import sys
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +18,7 @@ from dlscratch.network import Network, _in_batches
 from dlscratch.optimizers import clip_gradients
 
 _METHODS = ("predict", "loss", "accuracy", "gradient")
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class KernelError(RuntimeError):
@@ -31,6 +33,31 @@ def accelerate(net: Any, kernels: str | None = None) -> "Plan":
     if isinstance(net, Plan):
         net = net.network
     return Plan(net, _validated(None, None, kernels).get("kernels") or get_config().kernels)
+
+
+def _naming_the_batch(method: _Method) -> _Method:
+    @functools.wraps(method)
+    def guarded(self: "Plan", x: Any, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return method(self, x, *arguments, **keywords)
+        except MemoryError as error:
+            device = device_of(next(iter(self.network.params.values()), None))
+            raise _out_of_memory(error, len(x), device) from error
+
+    return cast(_Method, guarded)
+
+
+def _out_of_memory(error: MemoryError, batch_size: int, device: str) -> MemoryError:
+    start = f"a batch of {batch_size} does not fit in"
+    if str(error).startswith(start):
+        return MemoryError(str(error))
+    room = "this machine's memory"
+    if device != "cpu":
+        cupy = sys.modules["cupy"]
+        with _working_on(device):
+            limit = cupy.get_default_memory_pool().get_limit() or cupy.cuda.Device().mem_info[1]
+        room = f"the limit of {limit / 2**20:,.0f} MiB on the {device}"
+    return MemoryError(f"{start} {room}; use smaller batches ({error})")
 
 
 class Plan:
@@ -48,12 +75,14 @@ class Plan:
         self._cached: TunedNetwork | None = None
         self._tuned_network()
 
+    @_naming_the_batch
     def predict(self, x: ArrayLike, train_flg: bool = False) -> Array:
         if tuned := self._tuned_network():
             with tuned.running():
                 return tuned.predict(x, train_flg)
         return _in_mode(self.network.predict, train_flg, x)
 
+    @_naming_the_batch
     def loss(self, x: ArrayLike, t: ArrayLike, train_flg: bool = False) -> Array:
         if tuned := self._tuned_network():
             with tuned.running():
@@ -65,6 +94,7 @@ class Plan:
             return self.network.accuracy(x, t)
         return self.network._accuracy_of(_in_batches(self.predict, x, batch_size), t)
 
+    @_naming_the_batch
     def gradient(self, x: ArrayLike, t: ArrayLike) -> dict[str, Array]:
         """Return new arrays, which the caller may keep."""
         if tuned := self._tuned_network():
@@ -72,16 +102,17 @@ class Plan:
                 return tuned.loss_and_gradient(x, t)[1]
         return self.network.gradient(x, t)
 
+    @_naming_the_batch
     def step(
         self, x: ArrayLike, t: ArrayLike, optimizer: Any, max_grad_norm: float | None = None
     ) -> Array:
         """Train on one batch. Return its loss before the update, as a 0-d array on the device."""
         if tuned := self._tuned_network():
             with tuned.running():
-                return np.asarray(tuned.step(x, t, optimizer, max_grad_norm))
-
-        loss, grads = self._loss_and_gradient(x, t)
-        self._update(optimizer, grads, max_grad_norm)
+                loss = tuned.step(x, t, optimizer, max_grad_norm)
+        else:
+            loss, grads = self._loss_and_gradient(x, t)
+            self._update(optimizer, grads, max_grad_norm)
         return np.asarray(loss) if device_of(loss) == "cpu" else loss
 
     @property
@@ -93,11 +124,10 @@ class Plan:
     def explain(self) -> str:
         """Say which code runs each layer, or why the textbook code runs them all."""
         if tuned := self._tuned_network():
-            threads, lanes = tuned.kernels.thread_count(), tuned.kernels.LANES
-            cores = f"{threads} thread{'s' * (threads > 1)}"
-            return f"tuned CPU kernels ({cores}, {lanes} floats wide)\n{tuned.explain()}"
+            return f"{tuned.kernels.describe()}\n{tuned.explain()}"
         return f"textbook code: {self._obstacle()}"
 
+    @_naming_the_batch
     def _loss_and_gradient(self, x: ArrayLike, t: ArrayLike) -> tuple[Array, dict[str, Array]]:
         if tuned := self._tuned_network():
             with tuned.running():
@@ -116,35 +146,52 @@ class Plan:
                 grads = clip_gradients(grads, max_norm)
             optimizer.update(self.network.params, grads)
 
+    def _step_within(self, data: tuple[Array, Array, Array], part: slice, *rest: Any) -> Any:
+        """See TunedNetwork.step_within. The caller has made the network's device current."""
+        try:
+            tuned = self._tuned_network()
+            return tuned and tuned.step_within(data, part, *rest)
+        except MemoryError as error:
+            raise _out_of_memory(error, len(data[2][part]), device_of(data[0])) from error
+
     def _tuned_network(self) -> TunedNetwork | None:
         if obstacle := self._obstacle():
             if self._mode == "always":
                 raise KernelError(f'kernels="always" cannot be met: {obstacle}')
             return None
-        if self._cached is None or self._cached.inventory is not self.network._inventory:
-            self._cached = TunedNetwork(self.network, _cpu_kernels(), self._report_mismatch)
+        net, tuned = self.network, self._cached
+        if tuned is None or tuned.inventory is not net._inventory or tuned.device != net.device:
+            if net.device == "cpu":
+                self._cached = TunedNetwork(net, _cpu_kernels(), self._report)
+            else:
+                from dlscratch.fast import cuda
+                from dlscratch.fast.cuda.network import ReplayingNetwork
+
+                self._cached = ReplayingNetwork(net, cuda, self._report)
+                with _working_on(net.device):
+                    if reason := cuda.compile_all():
+                        self._cached._workshop.give_up(reason)
+                        return None
         return self._cached
 
     def _obstacle(self) -> str | None:
         if self._mode == "never":
             return 'kernels is set to "never"'
         if not is_plain_network(self.network):
-            return (
-                f"{type(self.network).__name__} has its own {', '.join(_own_methods(self.network))}"
-            )
+            own = ", ".join(_own_methods(self.network))
+            return f"{type(self.network).__name__} has its own {own}"
         device, dtype = self.network._place()
-        if device != "cpu":
-            return "the GPU runs the layers on CuPy, and has no tuned kernels"
         if dtype != np.float32:
             return f"the tuned kernels are for float32, and this network is {dtype}"
+        if device != "cpu":
+            return self._cached.failure if self._cached and self._cached.device == device else None
         if isinstance(missing := _cpu_kernels(), str):
             if self._mode == "auto":
                 _say_once(f"dlscratch: running the textbook code, because {missing}")
             return missing
         return None
 
-    def _report_mismatch(self, what: str) -> None:
-        message = f"the tuned kernels differ from the textbook code of {what} (was it edited?)"
+    def _report(self, message: str) -> None:
         if self._mode == "always":
             raise KernelError(message)
         warnings.warn(f"{message}; using the textbook code", stacklevel=2)

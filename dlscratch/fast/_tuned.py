@@ -3,31 +3,30 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from dlscratch._arrays import as_array
 from dlscratch._inspection import table
-from dlscratch.backend import Array, to_numpy
+from dlscratch.backend import Array, _working_on, to_device
 from dlscratch.fast._parts import TunedLayers, TunedLoss, TunedUpdate, Workshop
+from dlscratch.fast._stages import is_tunable_loss
 from dlscratch.layers._protocol import Layer, run_forward
 from dlscratch.network import Network, _in_batches
 from dlscratch.optimizers import clip_gradients
 
-# A large batch goes through in pieces, so that its activations stay in the cache.
-_IMAGE_FLOATS_AT_ONCE = 2**17
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 1024  # evaluation takes a large batch in pieces
 
 
 class TunedNetwork:
     """Serves one arrangement of a network's layers. Every method must run within `running()`."""
 
-    def __init__(self, net: Network, kernels: Any, report_mismatch: Callable[[str], None]) -> None:
+    def __init__(self, net: Network, kernels: Any, report: Callable[[str], None]) -> None:
         self.net, self.inventory, self.kernels = net, net._inventory, kernels
-        self._workshop = shop = Workshop(kernels, kernels.GradientBuffers(), report_mismatch)
+        self.device = net.device
+        self._workshop = shop = Workshop(kernels, self.device, kernels.GradientBuffers(), report)
         self._parts: list[tuple[list[str], Layer]] = []
         for is_tunable, group in itertools.groupby(
             net.layers.items(), lambda item: kernels.is_tunable(item[1])
@@ -38,10 +37,14 @@ class TunedNetwork:
             else:
                 self._parts += [([name], layer) for name, layer in layers.items()]
         self._loss = net.last_layer
-        if kernels.is_tunable_loss(net.last_layer):
+        if is_tunable_loss(net.last_layer):
             self._loss = TunedLoss(shop, net.last_layer)
         self._update = TunedUpdate(shop, self.inventory, net.params)
         self._has_own_layers = not all(isinstance(part, TunedLayers) for _, part in self._parts)
+
+    @property
+    def failure(self) -> str | None:
+        return self._workshop.failure
 
     @property
     def has_tuned_layers(self) -> bool:
@@ -49,9 +52,9 @@ class TunedNetwork:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with self.kernels.POOL.lock:
+        with self.kernels.running(), _working_on(self.device):
             self._workshop.threads = self.kernels.thread_count()
-            if self._has_own_layers and self.has_tuned_layers:
+            if self._has_own_layers and self.has_tuned_layers and self.device == "cpu":
                 # BLAS threads keep spinning after a product, on the cores that our kernels need.
                 with _blas().limit(limits=1):
                     yield
@@ -62,14 +65,15 @@ class TunedNetwork:
         x = as_array(x)
         # In evaluation, the library's layers treat every sample on its own.
         if not train_flg and not self._has_own_layers and x.ndim > 1 and x.size:
-            piece = _IMAGE_FLOATS_AT_ONCE // x[0].size if x.ndim > 2 else _ROWS_AT_ONCE
+            piece = self.kernels.PIECE_FLOATS // x[0].size if x.ndim > 2 else _ROWS_AT_ONCE
             piece = max(min(piece, _ROWS_AT_ONCE), 4 * self._workshop.threads)
             if len(x) > piece:
                 return _in_batches(lambda part: self._forward(part, False), x, piece)
         return self._forward(x, train_flg)
 
     def loss(self, x: ArrayLike, t: ArrayLike, train_flg: bool) -> Array:
-        return self._loss.forward(self.predict(x, train_flg), to_numpy(t)) + self.net._penalty()
+        scores = self.predict(x, train_flg)
+        return self._loss.forward(scores, to_device(t, self.device)) + self.net._penalty()
 
     def loss_and_gradient(self, x: ArrayLike, t: ArrayLike) -> tuple[Array, dict[str, Array]]:
         loss, grads = self._backpropagate(x, t)
@@ -83,6 +87,19 @@ class TunedNetwork:
         loss = loss + self.net._penalty()
         self.update(optimizer, self._kept(grads), max_norm)
         return loss
+
+    def step_within(
+        self,
+        data: tuple[Array, Array, Array],
+        part: slice,
+        optimizer: Any,
+        coming_rates: Callable[[int], Sequence[float]],
+    ) -> Array | None:
+        """Given (x, t, order), train on order[part], if the kernels can gather a batch themselves.
+
+        coming_rates: gives the learning rates of up to so many steps after this one
+        """
+        return None
 
     def update(self, optimizer: Any, grads: dict[str, Array], max_norm: float | None) -> None:
         if max_norm is not None:
@@ -115,14 +132,14 @@ class TunedNetwork:
     def _backpropagate(self, x: ArrayLike, t: ArrayLike) -> tuple[Array, dict[str, Array]]:
         """Return the loss and the gradients without weight decay, in buffers that are reused."""
         with self.inventory.watching(x):
-            loss = self._loss.forward(self._forward(x, True), to_numpy(t))
+            loss = self._loss.forward(self._forward(x, True), to_device(t, self.device))
             dout = self._loss.backward(1)
             for _, part in reversed(self._parts):
                 dout = part.backward(dout)
         return loss, self.inventory.gradients()
 
     def _kept(self, grads: dict[str, Array]) -> dict[str, Array]:
-        return self.net._with_decay({name: np.array(g) for name, g in grads.items()})
+        return self.net._with_decay({name: as_array(g).copy() for name, g in grads.items()})
 
 
 def _verdict(part: Any) -> str:

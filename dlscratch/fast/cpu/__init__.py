@@ -5,24 +5,23 @@ a file for each kind of layer writes its kernel calls, and chain joins them.
 """
 
 from dlscratch.fast.cpu.chain import fused_runs, is_tunable
-from dlscratch.fast.cpu.losses import Loss, is_tunable_loss
-from dlscratch.fast.cpu.machine import LANES, thread_count
-from dlscratch.fast.cpu.runner import POOL
+from dlscratch.fast.cpu.losses import Loss
+from dlscratch.fast.cpu.machine import PIECE_FLOATS, describe, thread_count
+from dlscratch.fast.cpu.runner import running
 from dlscratch.fast.cpu.segment import Segment
 from dlscratch.fast.cpu.stage import GradientBuffers
-from dlscratch.fast.cpu.update import Update, is_tunable_optimizer, is_writable_in_place
+from dlscratch.fast.cpu.update import Update, is_writable_in_place
 
 __all__ = [
-    "LANES",
-    "POOL",
+    "PIECE_FLOATS",
     "GradientBuffers",
     "Loss",
     "Segment",
     "Update",
+    "describe",
     "fused_runs",
     "is_tunable",
-    "is_tunable_loss",
-    "is_tunable_optimizer",
     "is_writable_in_place",
+    "running",
     "thread_count",
 ]

@@ -1,7 +1,8 @@
 """Choosing stages for a run of layers, and joining them up."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from dlscratch.fast._stages import Catalogue, GradientBuffers
 from dlscratch.fast.cpu.batch_norm import BatchNormStage
 from dlscratch.fast.cpu.compiler import Floats, Kernel
 from dlscratch.fast.cpu.convolution import ConvolutionStage
@@ -11,25 +12,9 @@ from dlscratch.fast.cpu.layer_norm import LayerNormStage
 from dlscratch.fast.cpu.pooling import PoolingStage
 from dlscratch.fast.cpu.primitives import gather
 from dlscratch.fast.cpu.program import MEMORY_COST, Program, length
-from dlscratch.fast.cpu.stage import GradientBuffers, Stage
+from dlscratch.fast.cpu.stage import Stage
 from dlscratch.fast.cpu.tensor import Layout, Shape, Tensor
-from dlscratch.layers import Residual
 from dlscratch.layers._protocol import Layer
-
-
-def is_tunable(layer: Layer) -> bool:
-    """Whether some stage takes this layer. A subclass or a patched instance runs its own code."""
-    is_known = any(stage.match([layer]) for stage in _STAGES)
-    return is_known and not {"forward", "backward"} & vars(layer).keys()
-
-
-def fused_runs(layers: Sequence[Layer]) -> Iterator[tuple[type[Stage], Sequence[Layer]]]:
-    """Cut tunable layers into the runs that become one stage each."""
-    while layers:
-        stage = next(stage for stage in _STAGES if stage.match(layers))
-        count = stage.match(layers)
-        yield stage, layers[:count]
-        layers = layers[count:]
 
 
 class Chain:
@@ -80,8 +65,7 @@ class ResidualStage(Stage):
 
     @classmethod
     def match(cls, layers: Sequence[Layer]) -> int:
-        inner = layers[0].layers if type(layers[0]) is Residual else ()
-        return int(len(inner) > 0 and all(map(is_tunable, inner)))
+        return _CATALOGUE.match_residual(layers)
 
     def preferred_layout(self, shape: Shape) -> Layout:
         return self.branch.stages[0].preferred_layout(shape)
@@ -106,7 +90,7 @@ class ResidualStage(Stage):
             worker.call(_add, out.flat[part], a.flat[part], b.flat[part], length(part))
 
 
-_STAGES: tuple[type[Stage], ...] = (
+_CATALOGUE = Catalogue(
     ConvolutionStage,
     DenseStage,
     PoolingStage,
@@ -116,3 +100,4 @@ _STAGES: tuple[type[Stage], ...] = (
     DropoutStage,
     ResidualStage,
 )
+is_tunable, fused_runs = _CATALOGUE.is_tunable, _CATALOGUE.fused_runs

@@ -7,6 +7,7 @@ its own images. The arithmetic itself is in direct.py, winograd.py and winners_o
 
 from collections.abc import Sequence
 
+from dlscratch.fast._stages import is_at
 from dlscratch.fast.cpu import winners_only
 from dlscratch.fast.cpu.direct import Direct
 from dlscratch.fast.cpu.images import Frame, ImageStage, image_groups
@@ -14,7 +15,6 @@ from dlscratch.fast.cpu.machine import LANES
 from dlscratch.fast.cpu.pooling import Pool, is_tunable_max_pool
 from dlscratch.fast.cpu.primitives import add_rows, sum_rows
 from dlscratch.fast.cpu.program import Program, Worker, buffer
-from dlscratch.fast.cpu.stage import is_at
 from dlscratch.fast.cpu.tensor import Layout, Shape, Tensor
 from dlscratch.fast.cpu.winograd import Winograd
 from dlscratch.layers import Convolution, Relu

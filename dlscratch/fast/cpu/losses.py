@@ -17,7 +17,7 @@ from dlscratch.fast.cpu.primitives import at_least, exp_and_expm1, total
 from dlscratch.fast.cpu.program import MEMORY_COST, Program, buffer, floats, length
 from dlscratch.fast.cpu.tensor import Layout, Shape, Tensor
 from dlscratch.fast.cpu.vectors import lane, load, splat, store, where
-from dlscratch.layers import MeanSquaredError, SigmoidWithLoss, SoftmaxWithLoss
+from dlscratch.layers import SigmoidWithLoss, SoftmaxWithLoss
 from dlscratch.layers._protocol import Layer
 
 
@@ -73,11 +73,6 @@ def _elementwise_loss(
             loss, slope = (score - target) * (score - target), 2 * (score - target)
         store(losses, i, loss * scale[0])
         store(dx, i, slope * scale[0])
-
-
-def is_tunable_loss(layer: Layer) -> bool:
-    is_known = type(layer) in (SoftmaxWithLoss, MeanSquaredError, SigmoidWithLoss)
-    return is_known and not {"forward", "backward"} & vars(layer).keys()
 
 
 class Loss:

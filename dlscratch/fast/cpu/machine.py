@@ -32,6 +32,7 @@ def lanes_for(is_x86: bool, features: set[str]) -> int:
 
 
 LANES = lanes_for(IS_X86, features())
+PIECE_FLOATS = 2**17  # evaluation takes this many input values at once, to stay in the cache
 
 _OMP_LIMIT = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
 
@@ -40,3 +41,8 @@ def thread_count() -> int:
     """Follow NUMBA_NUM_THREADS, numba.set_num_threads and OMP_NUM_THREADS, whichever is lowest."""
     threads = numba.get_num_threads()
     return min(threads, int(_OMP_LIMIT) or threads) if _OMP_LIMIT.isdecimal() else threads
+
+
+def describe() -> str:
+    threads = thread_count()
+    return f"tuned CPU kernels ({threads} thread{'s' * (threads > 1)}, {LANES} floats wide)"

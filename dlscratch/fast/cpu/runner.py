@@ -54,6 +54,12 @@ def _take_a_task(board: Ints) -> bool:
 
 
 @inline
+def keep_denormals() -> None:
+    """For a kernel that must treat the tiniest floats as NumPy does, until its task ends."""
+    write_float_control(read_float_control() & ~_FLUSH_DENORMALS)
+
+
+@inline
 def _work(bounds: Ints) -> None:
     # Floats below 1e-38, which decaying averages reach late in training, are many times slower
     # on x86. They count as 0 while our kernels run.
@@ -145,6 +151,11 @@ def _address_of_yield() -> Any:
     else:
         function = ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value
+
+
+def running() -> Any:
+    """A context to hold while a plan's buffers are in use."""
+    return POOL.lock
 
 
 POOL = _Pool()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dlscratch.backend import Array
+from dlscratch.fast._stages import require_shape_of_output
 from dlscratch.fast.cpu.chain import Chain
 from dlscratch.fast.cpu.program import Program
 from dlscratch.fast.cpu.stage import GradientBuffers
@@ -44,11 +45,7 @@ class Segment:
             program, self._dout = self._new_program(self._forward.threads), self._out.like()
             self._dx = self._chain.backward(program, self._dout, self._need_dx)
             self._backward = program
-        if np.shape(dout) != self._dout.textbook_view.shape:
-            raise ValueError(
-                f"a layer's backward returned shape {np.shape(dout)}, "
-                f"but its forward was given {self._dout.textbook_view.shape}"
-            )
+        require_shape_of_output(dout, self._dout.textbook_view)
         np.copyto(self._dout.textbook_view, dout)
         self._backward.run()
         return None if self._dx is None else self._dx.textbook_view

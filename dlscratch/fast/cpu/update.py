@@ -6,35 +6,21 @@ written once, with weight decay folded in, where NumPy makes a pass for every op
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from dlscratch.backend import Array
+from dlscratch.fast._stages import RULES
 from dlscratch.fast.cpu.compiler import Floats, Kernel, inline
 from dlscratch.fast.cpu.machine import LANES
 from dlscratch.fast.cpu.primitives import total
 from dlscratch.fast.cpu.program import MEMORY_COST, Program, buffer
 from dlscratch.fast.cpu.vectors import Vector, load, load_first, splat, sqrt, store, store_first
-from dlscratch.optimizers import SGD, AdaGrad, Adam, AdamW, Momentum, Nesterov, RMSprop, _memory
+from dlscratch.optimizers import Adam, _memory
 
 _SGD, _MOMENTUM, _NESTEROV, _ADAGRAD, _RMSPROP, _ADAM = range(6)
-
-# For each optimizer: its rule, the dicts that it remembers, and (rate, a, b, shrink) for this step.
-_RULES: dict[type, tuple[int, str, Callable[[Any], tuple[float, ...]]]] = {
-    SGD: (_SGD, "", lambda o: (o.lr, 0, 0, 1)),
-    Momentum: (_MOMENTUM, "v", lambda o: (o.lr, o.momentum, 0, 1)),
-    Nesterov: (_NESTEROV, "v", lambda o: (o.lr, o.momentum, 0, 1)),
-    AdaGrad: (_ADAGRAD, "h", lambda o: (o.lr, 0, 0, 1)),
-    RMSprop: (_RMSPROP, "h", lambda o: (o.lr, 1 - o.decay_rate, 0, 1)),
-    Adam: (_ADAM, "mv", lambda o: (o._rate(), 1 - o.beta1, 1 - o.beta2, 1)),
-    AdamW: (
-        _ADAM,
-        "mv",
-        lambda o: (o._rate(), 1 - o.beta1, 1 - o.beta2, 1 - o.lr * o.weight_decay),
-    ),
-}
 
 
 @inline
@@ -92,10 +78,6 @@ def _update(
     penalty[0] = 0.5 * decay * total(squares)
 
 
-def is_tunable_optimizer(optimizer: Any) -> bool:
-    return type(optimizer) in _RULES and "update" not in vars(optimizer)
-
-
 def is_writable_in_place(array: Array) -> bool:
     return isinstance(array, np.ndarray) and array.dtype.char == "f" and array.flags.carray
 
@@ -112,7 +94,7 @@ class Update:
         threads: int,
     ) -> None:
         self._optimizer, self._program = optimizer, Program(threads)
-        rule, memories, self._step_settings = _RULES[type(optimizer)]
+        rule, memories, self._step_settings = RULES[type(optimizer)]
         self._settings = buffer(5)
         self._penalties = buffer(len(params), threads)
 
@@ -136,8 +118,11 @@ class Update:
 
     def run(self, decay: float) -> Any:
         """Take the step, and return the weight decay's share of the loss before it."""
-        self._optimizer.iter += 1
-        self._settings[:] = *self._step_settings(self._optimizer), decay
+        optimizer = self._optimizer
+        optimizer.iter += 1
+        rate = optimizer._rate() if isinstance(optimizer, Adam) else optimizer.lr
+        a, b, own_decay = self._step_settings(optimizer)
+        self._settings[:] = rate, a, b, 1 - optimizer.lr * own_decay, decay
         self._program.run()
         return self._penalties.sum() if decay else 0
 

@@ -1,0 +1,61 @@
+"""The stages with a thread for each element: elementwise.cu and pooling.cu."""
+
+import numpy as np
+
+from dlscratch import layers
+from dlscratch.backend import Array
+from dlscratch.fast.cuda.device import buffer
+from dlscratch.fast.cuda.program import Program
+from dlscratch.fast.cuda.stage import Stage, window
+
+
+class ActivationStage(Stage):
+    # In the order of `enum Activation`.
+    kinds = (layers.Relu, layers.LeakyRelu, layers.Sigmoid, layers.Tanh, layers.Elu, layers.Gelu)
+
+    def forward(self, program: Program, x: Array, train: bool) -> Array:
+        out, self.slope = buffer(*x.shape), buffer(*x.shape)
+        settings = self.kinds.index(type(self.layer)), float(getattr(self.layer, "alpha", 0))
+        program.for_each("elementwise.activation", x.size, out, self.slope, x, x.size, *settings)
+        return out
+
+    def backward(self, program: Program, dout: Array, dx: Array | None) -> None:
+        if dx is not None:
+            program.for_each("elementwise.multiply", dx.size, dx, dout, self.slope, dx.size)
+
+
+class DropoutStage(ActivationStage):
+    kinds = (layers.Dropout,)  # type: ignore[assignment]
+
+    def forward(self, program: Program, x: Array, train: bool) -> Array:
+        layer, out = self.layer, buffer(*x.shape)
+        if not train:
+            program.for_each("elementwise.scale", x.size, out, x, x.size, 1.0 - layer.dropout_ratio)
+            return out
+        self.slope = buffer(*x.shape)
+        key = program.counter(lambda: layer.calls), np.uint32(layer.seed), layer._threshold()
+        program.for_each("elementwise.dropout", x.size, out, self.slope, x, x.size, *key)
+        program.after.append(lambda: setattr(layer, "calls", layer.calls + 1))
+        return out
+
+
+class PoolingStage(Stage):
+    kinds = (layers.Pooling, layers.AveragePooling, layers.GlobalAveragePooling)
+
+    def forward(self, program: Program, x: Array, train: bool) -> Array:
+        layer, is_max = self.layer, type(self.layer) is layers.Pooling
+        if type(layer) is layers.GlobalAveragePooling:
+            fields, shape = window(x.shape, x.shape[1], x.shape[2:], 1, 0)[0], x.shape[:2]
+        else:
+            size = layer.pool_h, layer.pool_w
+            fields, shape = window(x.shape, x.shape[1], size, layer.stride, layer.pad)
+        out, self.settings = buffer(*shape), (fields, is_max)
+        self.winners = buffer(out.size if is_max else 1, dtype=np.int32)
+        program.for_each("pooling.pooling_forward", out.size, out, self.winners, x, *self.settings)
+        return out
+
+    def backward(self, program: Program, dout: Array, dx: Array | None) -> None:
+        if dx is not None:
+            program.for_each(
+                "pooling.pooling_backward", dx.size, dx, dout, self.winners, *self.settings
+            )

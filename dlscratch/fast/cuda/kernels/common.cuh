@@ -1,0 +1,47 @@
+// What all kernels share. Every block has THREADS threads, and every grid one dimension.
+//
+// Two rules hold throughout. Each output has one writer and no float is added atomically, so runs
+// repeat bit for bit. And a gradient is multiplied by its mask, not selected, so a NaN is not lost.
+
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+#define DEVICE __device__ __forceinline__
+
+constexpr int THREADS = 128;
+
+DEVICE int thread_index() { return blockIdx.x * THREADS + threadIdx.x; }
+DEVICE int divide_up(int a, int b) { return (a + b - 1) / b; }
+DEVICE float negative_infinity() { return __int_as_float(0xff800000); }
+
+// Unlike fmaxf, these let a NaN through, as NumPy does.
+DEVICE bool beats(float a, float b) { return a > b || a != a; }
+DEVICE float larger(float a, float b) { return beats(a, b) ? a : b; }
+DEVICE float relu(float x) { return larger(x, 0.0f); }
+
+// The gradient before a fused ReLU, from the gradient and the output after it.
+DEVICE float before_relu(int has_relu, const float* dout, const float* out, int i) {
+    return has_relu ? dout[i] * (out[i] > 0.0f) : dout[i];
+}
+
+// Combines one value from each thread of the block. All must call it, and all get the result.
+template <class Value, class Combine>
+DEVICE Value block_reduce(Value (&scratch)[THREADS], Value value, Combine combine) {
+    scratch[threadIdx.x] = value;
+    __syncthreads();
+    for (int half = THREADS / 2; half > 0; half /= 2) {
+        if (threadIdx.x < half)
+            scratch[threadIdx.x] = combine(scratch[threadIdx.x], scratch[threadIdx.x + half]);
+        __syncthreads();
+    }
+    const Value result = scratch[0];
+    __syncthreads();  // before a next call overwrites it
+    return result;
+}
+
+DEVICE float block_sum(float (&scratch)[THREADS], float value) {
+    return block_reduce(scratch, value, [](float a, float b) { return a + b; });
+}
+
+// A window that slides over images (N, C, H, W), and gives (N, FN, OH, OW).
+struct Window {
+    int N, C, H, W, FN, FH, FW, OH, OW, stride, pad;
+};

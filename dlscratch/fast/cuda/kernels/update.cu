@@ -1,0 +1,47 @@
+// The optimizers.
+//
+// What makes it fast: one launch serves all parameters. They stay in their layers' own arrays, and
+// a table tells each block where its piece is. Each value is read once and written once.
+
+#include "common.cuh"
+
+enum Rule { SGD, MOMENTUM, NESTEROV, ADAGRAD, RMSPROP, ADAM };
+
+struct Piece {  // four addresses and two numbers
+    long long p, g, first, second, size, is_decayed;
+};
+
+// settings: the rule's two numbers, AdamW's decay, and the network's weight_decay_lambda
+// rates: a ring of learning rates, which `steps_taken` indexes
+// penalties: gets each block's share of the weight decay's loss
+KERNEL update(float* penalties, const Piece* pieces, int rule, const float* settings,
+              const float* rates, int ring, const long long* steps_taken) {
+    __shared__ float scratch[THREADS];
+    const Piece piece = pieces[blockIdx.x];
+    float *p = (float*)piece.p, *first = (float*)piece.first, *second = (float*)piece.second;
+    const float a = settings[0], b = settings[1], decay = settings[3];
+    const float lr = rates[*steps_taken % ring], step = *steps_taken + 1;
+    // Adam's a and b are 1 - beta, and 1 - beta^step would lose its digits in float32.
+    const float adam_rate = lr * sqrtf(-expm1f(step * log1pf(-b))) / -expm1f(step * log1pf(-a));
+
+    float squares = 0.0f;
+    for (int i = threadIdx.x; i < piece.size; i += THREADS) {
+        float g = ((const float*)piece.g)[i], change;
+        if (piece.is_decayed) g += decay * p[i], squares += p[i] * p[i];
+        if (rule == SGD) {
+            change = -lr * g;
+        } else if (rule <= NESTEROV) {
+            const float v = first[i] = a * first[i] - lr * g;
+            change = rule == NESTEROV ? a * v - lr * g : v;
+        } else if (rule <= RMSPROP) {
+            const float h = first[i] += rule == RMSPROP ? a * (g * g - first[i]) : g * g;
+            change = -lr * g / (sqrtf(h) + 1e-7f);
+        } else {
+            const float m = first[i] += a * (g - first[i]), v = second[i] += b * (g * g - second[i]);
+            change = -adam_rate * m / (sqrtf(v) + 1e-7f);
+        }
+        p[i] = (1.0f - lr * settings[2]) * p[i] + change;
+    }
+    if (piece.is_decayed) squares = block_sum(scratch, squares);
+    if (threadIdx.x == 0) penalties[blockIdx.x] = 0.5f * decay * squares;
+}

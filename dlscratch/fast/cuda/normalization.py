@@ -1,0 +1,81 @@
+"""The stages of batch_norm.cu and layer_norm.cu."""
+
+import functools
+from collections.abc import Sequence
+
+from dlscratch.backend import Array
+from dlscratch.fast._stages import is_at
+from dlscratch.fast.cuda.device import THREADS, buffer
+from dlscratch.fast.cuda.program import Program
+from dlscratch.fast.cuda.stage import Stage
+from dlscratch.layers import BatchNormalization, LayerNormalization, Relu
+from dlscratch.layers._protocol import Layer
+
+_SLICE = 16 * THREADS
+
+
+class BatchNormStage(Stage):
+    @classmethod
+    def match(cls, layers: Sequence[Layer]) -> int:
+        return 1 + is_at(layers, 1, Relu) if is_at(layers, 0, BatchNormalization) else 0
+
+    def forward(self, program: Program, x: Array, train: bool) -> Array:
+        layer, features = self.layer, self.layer.gamma.size
+        self.sizes = len(x), features, x.size // len(x) // features, _SLICE
+        self.blocks, self.has_relu = (
+            features * -(-x.size // features // _SLICE),
+            len(self.layers) > 1,
+        )
+        self.x, self.out = x, buffer(*x.shape)
+        self.partial, self.kept = buffer(self.blocks, 2), buffer(features, 2)
+        if train:
+            program.launch(
+                "batch_norm.batch_norm_statistics", self.blocks, self.partial, x, *self.sizes
+            )
+
+        fetch = self._own if train else functools.partial(getattr, layer)
+        running = [program.follow(functools.partial(fetch, name)) for name in layer.state_names]
+        weights = self.parameter(program, "gamma"), self.parameter(program, "beta")
+        arrays = self.out, self.kept, *running, self.partial, x, *weights
+        settings = self.has_relu, train, float(layer.momentum), float(layer.eps)
+        program.launch(
+            "batch_norm.batch_norm_forward", self.blocks, *arrays, *self.sizes, *settings
+        )
+        return self.out
+
+    def backward(self, program: Program, dout: Array, dx: Array | None) -> None:
+        shared = dout, self.out, self.x, self.kept, *self.sizes, self.has_relu
+        program.launch("batch_norm.batch_norm_gradient_sums", self.blocks, self.partial, *shared)
+        gradients = self.gradient(program, "gamma"), self.gradient(program, "beta")
+        arrays = buffer(*dout.shape) if dx is None else dx, *gradients, self.partial
+        gamma = self.parameter(program, "gamma")
+        program.launch("batch_norm.batch_norm_backward", self.blocks, *arrays, gamma, *shared)
+
+    def _own(self, name: str) -> Array:
+        """A graph must update running averages in place, so not in an array that we were given."""
+        own = self.gradients.of(self.layer, name)
+        if getattr(self.layer, name) is not own:
+            own[...] = getattr(self.layer, name)
+            setattr(self.layer, name, own)
+        return own
+
+
+class LayerNormStage(Stage):
+    kinds = (LayerNormalization,)
+
+    def forward(self, program: Program, x: Array, train: bool) -> Array:
+        self.width = self.layer.gamma.size
+        self.rows = x.size // self.width
+        out, self.kept = buffer(*x.shape), (buffer(*x.shape), buffer(self.rows))
+        weights = self.parameter(program, "gamma"), self.parameter(program, "beta")
+        arguments = out, *self.kept, x, *weights, self.width, float(self.layer.eps)
+        program.launch("layer_norm.layer_norm_forward", self.rows, *arguments)
+        return out
+
+    def backward(self, program: Program, dout: Array, dx: Array | None) -> None:
+        gradients = self.gradient(program, "gamma"), self.gradient(program, "beta")
+        arguments = *gradients, dout, self.kept[0], self.rows, self.width
+        program.for_each("layer_norm.layer_norm_weight_gradient", self.width, *arguments)
+        if dx is not None:
+            arrays = dx, dout, *self.kept, self.parameter(program, "gamma")
+            program.launch("layer_norm.layer_norm_input_gradient", self.rows, *arrays, self.width)

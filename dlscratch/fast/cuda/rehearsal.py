@@ -1,0 +1,98 @@
+"""Trying the kernels in another process before this one depends on them.
+
+One bad memory access poisons a process's whole CUDA context, after which not even plain CuPy
+works. So new shapes are first run in a child, and its verdict is kept on disk.
+"""
+
+import functools
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from dlscratch import _architecture
+from dlscratch._files import replacing
+from dlscratch._parameters import Inventory
+from dlscratch.fast.cuda import device
+from dlscratch.layers._protocol import Layer
+
+_PACKAGE = Path(__file__).resolve().parents[2]
+_TIMEOUT = 600
+
+
+def rehearse(layers: Sequence[Layer], shape: tuple[int, ...]) -> str | None:
+    """Return why the kernels must not run these layers on a batch of this shape, or None."""
+    inventory = Inventory({str(i): layer for i, layer in enumerate(layers)})
+    arrays = {name: slot.value for name, slot in (inventory.params | inventory.state).items()}
+    names = {id(array): name for name, array in arrays.items()}
+    plan = {
+        "layers": [_architecture.describe(layer, names) for layer in layers],
+        "arrays": {name: array.shape for name, array in arrays.items()},
+        "sample": shape[1:],
+    }
+    file = _verdict_file(json.dumps(plan, default=_plain))
+    try:
+        verdict = json.loads(file.read_text("utf-8"))["failure"]
+    except (OSError, ValueError, KeyError, TypeError):
+        request = plan | {"batch": shape[0], "card": device.cupy().cuda.Device().id}
+        verdict, is_lasting = _ask_a_child(json.dumps(request, default=_plain))
+        if not (is_lasting and _remember(file, verdict)):
+            return verdict
+    return verdict and f"{verdict}; to try again, delete {file}"
+
+
+def _plain(number: object) -> object:
+    return number.item()  # type: ignore[attr-defined]
+
+
+def _ask_a_child(request: str) -> tuple[str | None, bool]:
+    """Return the failure or None, and whether it would be the same another time."""
+    print("dlscratch: trying the GPU kernels for this network, once", file=sys.stderr, flush=True)
+    command = [sys.executable, "-m", "dlscratch.fast.cuda.understudy"]
+    places = filter(None, [os.environ.get("PYTHONPATH"), str(_PACKAGE.parent)])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(places), "DLSCRATCH_DEVICE": "cpu"}
+    try:
+        child = subprocess.run(
+            command,
+            input=request,
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=_TIMEOUT,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"the trial of the CUDA kernels did not finish ({type(error).__name__})", False
+    try:
+        answer = json.loads(child.stdout.splitlines()[-1])
+        return answer["failure"], answer["is_lasting"]
+    except (IndexError, ValueError):
+        last_words = (child.stderr.strip().splitlines() or [f"status {child.returncode}"])[-1]
+        return f"the trial of the CUDA kernels crashed ({last_words})", False
+
+
+def _verdict_file(plan: str) -> Path:
+    cupy, card = device.cupy(), device.properties()
+    facts = card["name"], card["major"], card["minor"], cupy.cuda.runtime.driverGetVersion()
+    key = hashlib.sha256(repr((facts, cupy.__version__, _sources_digest(), plan)).encode())
+    kernel_cache = os.environ.get("CUPY_CACHE_DIR") or Path.home() / ".cupy" / "kernel_cache"
+    return Path(kernel_cache, "dlscratch", f"{key.hexdigest()[:24]}.json")
+
+
+@functools.cache
+def _sources_digest() -> str:
+    """The verdict compares kernels with layers, so an edit to either calls for a new one."""
+    patterns = ("*.py", "layers/*.py", "fast/*.py", "fast/cuda/*.py", "fast/cuda/kernels/*.cu*")
+    files = sorted(file for pattern in patterns for file in _PACKAGE.glob(pattern))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
+def _remember(file: Path, verdict: str | None) -> bool:
+    try:
+        with replacing(file) as output:
+            output.write(json.dumps({"failure": verdict}).encode())
+    except OSError:
+        return False
+    return True

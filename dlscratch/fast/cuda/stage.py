@@ -1,0 +1,57 @@
+"""What all CUDA stages have in common. Tensors are plain CuPy arrays in the textbook's shapes."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from dlscratch.backend import Array
+from dlscratch.fast import _stages
+from dlscratch.fast.cuda.device import buffer, cupy, properties
+from dlscratch.fast.cuda.program import Live, Program
+
+_ROWS, _COLUMNS, _DEPTH = 64, 32, 16  # as in product.cuh
+_BLOCKS_PER_PROCESSOR = 4
+
+
+class GradientBuffers(_stages.GradientBuffers):
+    allocate = staticmethod(buffer)
+
+
+class Stage(_stages.Stage):
+    """`forward` and `backward` compute nothing. They add launches to a program."""
+
+    def forward(self, program: Program, x: Array, train: bool) -> Array:
+        raise NotImplementedError
+
+    def backward(self, program: Program, dout: Array, dx: Array | None) -> None:
+        """Fill the parameters' gradients, and `dx` unless nobody needs it. Only after training."""
+        raise NotImplementedError
+
+    def parameter(self, program: Program, attribute: str) -> Live:
+        return program.follow(functools.partial(getattr, self.layer, attribute))
+
+
+def tile_count(rows: int, columns: int) -> int:
+    return -(-rows // _ROWS) * -(-columns // _COLUMNS)
+
+
+def split_sum(length: int, tiles: int) -> tuple[int, int]:
+    """Cut a product's sum into enough parts to fill the card. Return their number and length."""
+    wanted = max(_BLOCKS_PER_PROCESSOR * properties()["multiProcessorCount"] // tiles, 1)
+    each = (
+        max(-(-length // (wanted * _DEPTH)), 8) * _DEPTH
+    )  # shorter parts would not repay a launch
+    return -(-length // each), each
+
+
+def window(
+    shape: Sequence[int], filters: int, size: Sequence[int], stride: int, pad: int
+) -> tuple[Array, tuple[int, ...]]:
+    """Return the struct Window of common.cuh on the device, and the output's shape."""
+    sides = [
+        int(side + 2 * pad - cells) // int(stride) + 1
+        for side, cells in zip(shape[2:], size, strict=True)
+    ]
+    fields = np.array([*shape, filters, *size, *sides, stride, pad], np.int32)
+    return cupy().asarray(fields), (shape[0], filters, *sides)

@@ -1,0 +1,81 @@
+"""The child process of rehearsal.py. It reads a plan as JSON, and prints its verdict."""
+
+import copy
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dlscratch import _architecture, layers, optimizers
+from dlscratch._gpu import _first_line
+from dlscratch.backend import _resolve, _working_on, synchronize, to_device
+from dlscratch.fast import _trial, cuda
+from dlscratch.fast._stages import RULES
+from dlscratch.fast.cuda.device import buffer
+from dlscratch.fast.cuda.replay import Replay
+from dlscratch.layers._protocol import Layer
+from dlscratch.network import Network
+
+_BATCH, _RATES = 4, (1e-4, 3e-4, 2e-4)
+
+
+def find_failure(plan: dict[str, Any], device: str) -> str | None:
+    arrays = {name: np.ones(shape, np.float32) for name, shape in plan["arrays"].items()}
+    run, shape = [_architecture.build(one, arrays) for one in plan["layers"]], tuple(plan["sample"])
+    losses = layers.SoftmaxWithLoss(0.1), layers.MeanSquaredError(), layers.SigmoidWithLoss()
+    wrong = [_trial.disagreeing_layers(cuda, device, run, shape)]
+    wrong += [
+        type(one).__name__ for one in losses if not _trial.loss_agrees(cuda, device, one, (10,))
+    ]
+    wrong += [kind.__name__ for kind in RULES if not _trial.optimizer_agrees(cuda, device, kind())]
+    if not any(wrong) and not _trial.agrees(lambda rng: _replayed_steps(run, shape, device, rng)):
+        wrong.append("a replayed step")
+
+    # The real batch size cuts the work up differently. This only has to survive.
+    on_card = list(Network(run).to(device).layers.values())
+    segment = cuda.Segment(on_card, (plan["batch"], *shape), True, True, cuda.GradientBuffers(), 1)
+    segment.backward(segment.forward(buffer(plan["batch"], *shape)))
+    synchronize()
+    return next((_trial.mismatch_message(what) for what in wrong if what), None)
+
+
+def _replayed_steps(
+    run: Sequence[Layer], shape: tuple[int, ...], device: str, rng: np.random.Generator
+) -> _trial.Results:
+    """Three steps with changing rates. The velocity shows the gradients better than weights do."""
+    x = rng.standard_normal((len(_RATES) * _BATCH, *shape), np.float32)
+    width = Network(run).astype(np.float32).predict(x[:1]).size
+    head = layers.Affine(np.zeros((width, 3), np.float32), 0)
+    textbook = Network(_trial.randomised([*run, head], rng), weight_decay_lambda=0.01)
+    tuned, t = copy.deepcopy(textbook).to(device), rng.integers(3, size=len(x))
+    ours, theirs, order = optimizers.Momentum(), optimizers.Momentum(), rng.permutation(len(x))
+
+    data = to_device(x, device), to_device(t.astype(np.float32).reshape(-1, 1), device)
+    replay, results = Replay(tuned, ours, cuda.GradientBuffers(), *data, _BATCH), []
+    replay.order[...] = to_device(order, device)
+    for step, ours.lr in enumerate(_RATES):
+        picked, theirs.lr = order[step * _BATCH : (step + 1) * _BATCH], ours.lr
+        loss, grads = textbook._loss_and_gradient(x[picked], t[picked])
+        theirs.update(textbook.params, grads)
+        results.append((replay.run(step * _BATCH, 0.01, None), loss))
+    results += [(ours.v[name] / ours.lr, v / theirs.lr) for name, v in theirs.v.items()]
+    return results + [(tuned.params[name], p) for name, p in textbook.params.items()]
+
+
+def main() -> None:
+    plan = json.load(sys.stdin)
+    device = _resolve(f"gpu:{plan['card']}")
+    try:
+        with _working_on(device), np.errstate(all="ignore"):
+            failure, is_lasting = find_failure(plan, device), True
+    except MemoryError as error:
+        failure, is_lasting = f"the trial of the CUDA kernels ran out of memory ({error})", False
+    except RuntimeError as error:  # CuPy's errors from CUDA, and a failure to capture
+        failure, is_lasting = f"the CUDA kernels failed their trial ({_first_line(error)})", True
+    print(json.dumps({"failure": failure, "is_lasting": is_lasting}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
