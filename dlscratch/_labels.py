@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -47,12 +47,10 @@ def as_probabilities(t: Any, y: Array, owner: str) -> Array:
     samples = y.size // classes
 
     if t.shape in ((samples,), (samples, 1)) or (t.ndim == 0 and samples == 1):
-        if not are_trusted():
-            _check_indices(to_numpy(t), classes, owner)
+        _check(t, lambda values: _check_indices(values, classes, owner))
         return (t.reshape(-1, 1) == xp.arange(classes)).astype(y.dtype).reshape(y.shape)
     if t.shape == (samples, classes) or (t.shape == (classes,) and samples == 1):
-        if not are_trusted():
-            _check_probabilities(to_numpy(t).reshape(samples, classes), owner)
+        _check(t, lambda values: _check_probabilities(values.reshape(samples, classes), owner))
         t = t.astype(y.dtype).reshape(y.shape)
         return t / t.sum(axis=-1, keepdims=True)  # thirds typed as 0.333 become exact
     raise LabelError(
@@ -77,6 +75,13 @@ def yes_no_accuracy(scores: Array, t: Array) -> float:
     if t.squeeze().shape != scores.squeeze().shape:
         raise LabelError(f"accuracy got scores of shape {scores.shape} but targets {t.shape}")
     return float(((scores > 0) == (t.reshape(scores.shape) > 0.5)).mean())
+
+
+def _check(t: Any, check: Callable[[Array], None]) -> None:
+    if hasattr(t, "_when_known"):  # traced, so its values may come later
+        t._when_known(lambda values: _check(values, check))
+    elif not are_trusted():
+        check(to_numpy(t))
 
 
 def _check_indices(t: Array, classes: int, owner: str) -> None:

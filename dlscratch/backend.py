@@ -36,7 +36,7 @@ def array_module(*arrays: Any) -> Any:
 
 def device_of(x: Any) -> str:
     """Return where `x` lives: "cpu", "gpu" (the first card), "gpu:1", ..."""
-    return _gpu_name(x.device.id) if _is_on_gpu(x) else "cpu"
+    return _gpu_name(_untraced(x).device.id) if _is_on_gpu(x) else "cpu"
 
 
 def to_device(x: Any, device: str) -> Array:
@@ -99,7 +99,11 @@ def _working_on(device: str) -> contextlib.AbstractContextManager[Any]:
 
 def _is_on_gpu(x: Any) -> bool:
     cupy = sys.modules.get("cupy")  # if nobody has imported CuPy, there are no GPU arrays
-    return cupy is not None and isinstance(x, cupy.ndarray)
+    return cupy is not None and isinstance(_untraced(x), cupy.ndarray)
+
+
+def _untraced(x: Any) -> Any:
+    return getattr(x, "_concrete", x)  # grad and jit pass stand-ins for arrays
 
 
 def _card(device: str) -> int:
