@@ -45,6 +45,8 @@ def as_float_like(x: Any, other: Array, owner: str) -> Array:
 def place(x: Any, device: str, dtype: DTypeLike) -> Array:
     """Return `x` on `device` with the float type `dtype`, copying only if it must."""
     x = to_device(x, device)
+    if x.dtype == dtype:
+        return x
     with _working_on(device):
         return as_float(x, dtype).astype(dtype, copy=False)
 

@@ -39,6 +39,10 @@ class DataError(ValueError):
     """A file cannot be used. The message names it and the cause."""
 
 
+class TooLargeError(DataError):
+    pass
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[IO[bytes]]:
     """Write to exactly `path`. It holds the old file or the new one at all times, never a part."""
@@ -85,7 +89,7 @@ def peek(stream: IO[bytes], count: int = 512) -> bytes:
 
 def require_within_limit(path: Path, size: int, max_gib: float) -> None:
     if size > max_gib * 2**30:
-        raise DataError(
+        raise TooLargeError(
             f"{path} unpacks to more than the limit of {max_gib:g} GiB; "
             "if you trust it, raise max_gib (--max-gib in a chapter)"
         )

@@ -41,8 +41,7 @@ def device_of(x: Any) -> str:
 
 def to_device(x: Any, device: str) -> Array:
     """Return `x` as an array on `device`. An array that is there already is not copied."""
-    device = _resolve(device)
-    if device == "cpu":
+    if device == "cpu" or (device := _resolve(device)) == "cpu":
         return to_numpy(x)
     if device_of(x) == device:
         return x
@@ -98,6 +97,8 @@ def _working_on(device: str) -> contextlib.AbstractContextManager[Any]:
 
 
 def _is_on_gpu(x: Any) -> bool:
+    if type(x) is np.ndarray:
+        return False
     cupy = sys.modules.get("cupy")  # if nobody has imported CuPy, there are no GPU arrays
     return cupy is not None and isinstance(_untraced(x), cupy.ndarray)
 

@@ -39,6 +39,7 @@ LESSONS = {
             m["hasty"] == "failed" and m["blamed"] == ["HastySwish1 (HastySwish)"] and learns(m)
         ),
     ),
+    "ch05_autodiff": (["derivatives", "learning_curves"], learns),
     "ch06_optimizers": (
         ["mnist", "paths"],
         lambda m: (
@@ -72,6 +73,17 @@ LESSONS = {
         lambda m: m["shapes"] == [[24] * 2, [28] * 2, [14] * 2, [8] * 2],
     ),
     "ch07_cnn": (["confusion_matrix", "filters", "learning_curves"], learns),
+    "ch08_speed": (
+        ["timings"],
+        lambda m: (
+            m["results_agree"]
+            and m["errors"]["float64"]
+            < 1e-12
+            < m["errors"]["float32"]
+            < 1e-5
+            < m["errors"]["float16"]
+        ),
+    ),
     "ch08_distributed": (["learning_curves"], learns),
     "ch08_deep": (
         ["learning_curves", "mistakes"],
@@ -178,7 +190,8 @@ def test_trouble_gets_one_line(ch07, tmp_path, flags, cause):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in LESSONS if name >= "ch04" and name != "ch07_convolution"]
+    "name",
+    [name for name in LESSONS if name >= "ch04" and name not in ("ch07_convolution", "ch08_speed")],
 )
 def test_a_training_chapter_adapts_to_the_data(name, tmp_path):
     if name == "ch08_distributed":

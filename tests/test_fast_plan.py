@@ -46,7 +46,7 @@ def test_explain():
 
 def test_follows_changes():
     net = small_net()
-    plan, conv = accelerate(net, "always"), net.layers["Conv1"]
+    plan, conv, optimizer = accelerate(net, "always"), net.layers["Conv1"], optimizers.SGD(0.01)
     for size in (9, 1, 2, 3, 4, 5, 9):
         assert_matches(plan, X[:size])
     for change in [
@@ -54,6 +54,7 @@ def test_follows_changes():
         lambda: net.params.__setitem__("W2", he((36, 6))),
         lambda: setattr(net.layers["Affine1"], "W", he((6, 36)).T),
         lambda: net.params["W2"].__imul__(2),  # of which the plan holds a contiguous copy
+        lambda: net.params.__setitem__("W2", he((36, 6))),
         lambda: vars(conv).update(pad=3, stride=2),
         lambda: vars(conv).update(W=he((4, 2, 4, 4))),
         lambda: net.layers.update(Relu2=L.LeakyRelu()),
@@ -63,6 +64,10 @@ def test_follows_changes():
     ]:
         change()
         assert_matches(plan)
+        for _ in range(2):  # the second takes a short cut, which the next change must end
+            expected = net.params["W1"] - 0.01 * net.gradient(X, T)["W1"]
+            assert_close(net.loss(X, T), plan.step(X, T, optimizer))
+            assert_close(net.params["W1"], expected, 1e-6)
 
 
 def test_shares_the_optimizers_state_with_the_textbook_path(tmp_path):

@@ -75,7 +75,9 @@ def test_weight_gradient_from_the_winners_only(rng, C, pad, stride, relu, thread
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("sizes", [(700, 50, 40), (9, 1500, 37), (5, 400, 900), (1, 700, 1)])
+@pytest.mark.parametrize(
+    "sizes", [(700, 50, 40), (9, 1500, 37), (5, 400, 900), (3, 403, 900), (1, 700, 1)]
+)
 def test_products_larger_than_a_block(sizes, threads):
     rng, (batch, inputs, outputs) = np.random.default_rng(0), sizes
     layers = [L.Affine(weights(rng, inputs, outputs), rng.normal(size=outputs)), L.Relu()]

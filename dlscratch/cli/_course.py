@@ -14,6 +14,7 @@ _COURSE = (
     "ch04_gradients",
     "ch05_backprop",
     "ch05_your_own_layer",
+    "ch05_autodiff",
     "ch06_optimizers",
     "ch06_initialization",
     "ch06_batchnorm",
@@ -22,6 +23,7 @@ _COURSE = (
     "ch07_convolution",
     "ch07_cnn",
     "ch08_deep",
+    "ch08_speed",
     "ch08_distributed",
 )
 _DEVICE_CELL = '# %%\nimport dlscratch\n\ndlscratch.set_config(device="cpu")  # or "gpu"\n\n'

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dlscratch.backend import DeviceError
-from dlscratch.cli import _course, _models
-from dlscratch.cli._values import positive_int
+from dlscratch.cli import _bench, _course, _doctor, _models
+from dlscratch.cli._values import fraction, positive_float, positive_int
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,6 +51,16 @@ def main() -> None:
     add("model", type=Path)
     add("target", type=Path, nargs="?", help="(default: beside the model, as .onnx)")
     add("--input-shape", type=positive_int, nargs="+", metavar="N", help="such as 1 28 28")
+
+    add = command("bench", _bench.bench, "time one computation in several ways")
+    add("suite", choices=["softmax", "matmul", "activations"])
+    add("--size", type=positive_int, help="values (default: 1000000), or the largest matrix (1024)")
+    add("--seconds", type=positive_float, default=0.5, help="for each row (default: 0.5)")
+    add("--plot", type=Path, metavar="FILE", help="(default: runs/bench/SUITE.png)")
+    add("--json", type=Path, nargs="?", const=Path("-"), metavar="FILE", help="to a file, or print")
+    add("--gpu-memory-fraction", type=fraction, metavar="F", help="use at most this of the card")
+
+    command("doctor", _doctor.doctor, "show what is installed and what works, with fixes")
 
     options = parser.parse_args()
     if options.command == "run":  # a chapter reports its own errors

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from dlscratch._files import DataError
+from dlscratch._files import DataError, TooLargeError
 from dlscratch.datasets._catalogue import NAMED_SETS, identify
 from dlscratch.datasets._examples import Parts, say
 from dlscratch.datasets._paths import read_path
@@ -31,9 +31,9 @@ def fetch(name: str, max_gib: float) -> Parts:
     for place, is_named in _places(name, [*shared, _SYSTEM_FOLDER, cache]):
         try:
             return _verified(name, place, is_named, max_gib)
+        except TooLargeError:
+            raise
         except (DataError, OSError) as error:
-            if "max_gib" in str(error):
-                raise
             if is_named:
                 rejected.append(str(error))
     for reason in rejected:

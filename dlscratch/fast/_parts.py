@@ -3,6 +3,7 @@
 A part builds its kernels for the shapes and settings that it meets, and keeps the last few.
 """
 
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from dlscratch.fast import _trial
 from dlscratch.fast._stages import is_tunable_optimizer
 from dlscratch.layers import Relu, SoftmaxWithLoss
 from dlscratch.layers._protocol import Layer, run_forward
+from dlscratch.network import Network
 
 _SETTINGS = (
     "stride",
@@ -27,6 +29,7 @@ _SETTINGS = (
     "momentum",
     "dropout_ratio",
     "seed",
+    "label_smoothing",
 )
 _KEPT = 4  # training and evaluation, each with a short last batch
 
@@ -56,10 +59,34 @@ class Workshop:
             self._has_rehearsed = True
 
 
+class Snapshot:
+    """Tells cheaply that no array or setting of a network has been replaced.
+
+    For a small network, deriving the parts' keys at every step takes as long as the kernels do.
+    """
+
+    def __init__(self, net: Network, with_state: bool) -> None:
+        inventory = net._inventory
+        slots = [*inventory.params.values(), *(inventory.state.values() if with_state else ())]
+        places = [(slot.layer, slot.attribute) for slot in slots]
+        places += [(net, "weight_decay_lambda"), *_settings_of(inventory)]
+        self._owners, self._names = zip(*places, strict=True)
+        self._values = list(map(getattr, self._owners, self._names))
+
+    def holds(self) -> bool:
+        return all(map(operator.is_, map(getattr, self._owners, self._names), self._values))
+
+
+def _settings_of(inventory: Inventory) -> list[tuple[Layer, str]]:
+    layers = inventory.layers.values()
+    return [(layer, name) for layer in layers for name in _SETTINGS if hasattr(layer, name)]
+
+
 class Part:
     def __init__(self, workshop: Workshop) -> None:
         self.workshop, self.kernels = workshop, workshop.kernels
         self.mismatch: str | None = None
+        self.latest: Any = None  # what ran the last call
         self._tried: set[Hashable] = set()
         self._built: OrderedDict[Hashable, Any] = OrderedDict()
 
@@ -101,25 +128,19 @@ class TunedLayers(Part):
         self.layers, self.is_first = list(layers.values()), is_first
         inventory = Inventory(layers)
         self._slots = [*inventory.params.values(), *inventory.state.values()]
-        self._settings = [
-            (layer, name)
-            for layer in inventory.layers.values()
-            for name in _SETTINGS
-            if hasattr(layer, name)
-        ]
-        self._segment: Any = None
+        self._settings = _settings_of(inventory)
 
     def forward(self, x: Array, train_flg: bool) -> Array:
-        self._segment = self._segment_for(np.shape(x), bool(train_flg))
-        if self._segment is not None:
-            return self._segment.forward(x).copy()  # the next layer may keep it or change it
+        self.latest = self._segment_for(np.shape(x), bool(train_flg))
+        if self.latest is not None:
+            return self.latest.forward(x).copy()  # the next layer may keep it or change it
         for layer in self.layers:
             x = run_forward(layer, x, train_flg)
         return x
 
     def backward(self, dout: Array) -> Array | None:
-        if self._segment is not None:
-            dx = self._segment.backward(dout)
+        if self.latest is not None:
+            dx = self.latest.backward(dout)
             return None if dx is None else dx.copy()
         for layer in reversed(self.layers):
             dout = layer.backward(dout)
@@ -157,17 +178,17 @@ class TunedLayers(Part):
 class TunedLoss(Part):
     def __init__(self, workshop: Workshop, layer: Layer) -> None:
         super().__init__(workshop)
-        self.layer = self._active = layer
+        self.layer = layer
 
     def forward(self, x: Array, t: Array) -> Array:
-        shape, self._active = np.shape(x), self.layer
+        shape, self.latest = np.shape(x), self.layer
         if (form := self.proven_form(shape)) is not None:
             arguments = self.layer, shape, self.workshop.threads
-            self._active = self.cached((form, shape[0]), lambda: self.kernels.Loss(*arguments))
-        return self._active.forward(x, t)
+            self.latest = self.cached((form, shape[0]), lambda: self.kernels.Loss(*arguments))
+        return self.latest.forward(x, t)
 
     def backward(self, dout: int) -> Array:
-        return self._active.backward(dout)
+        return self.latest.backward(dout)
 
     def proven_form(self, shape: tuple[int, ...]) -> Hashable | None:
         fits = len(shape) == 2 or (len(shape) > 2 and type(self.layer) is not SoftmaxWithLoss)
@@ -210,6 +231,7 @@ class TunedUpdate(Part):
                         f"but its gradient {np.shape(grads[name])}"
                     )
                 buffer[...] = grads[name]
+        self.latest = update
         return update.run(decay)
 
     def _build(self, optimizer: Any, decayed: Sequence[str]) -> tuple[Any, dict[str, Array]]:

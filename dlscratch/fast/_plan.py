@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import operator
 import sys
 import warnings
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from dlscratch.network import Network, _in_batches
 from dlscratch.optimizers import clip_gradients
 
 _METHODS = ("predict", "loss", "accuracy", "gradient")
+_methods_of = operator.attrgetter(*_METHODS)
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -155,12 +157,14 @@ class Plan:
             raise _out_of_memory(error, len(data[2][part]), device_of(data[0])) from error
 
     def _tuned_network(self) -> TunedNetwork | None:
+        if self._cached and self._cached.is_current() and is_plain_network(self.network):
+            return self._cached
         if obstacle := self._obstacle():
             if self._mode == "always":
                 raise KernelError(f'kernels="always" cannot be met: {obstacle}')
             return None
-        net, tuned = self.network, self._cached
-        if tuned is None or tuned.inventory is not net._inventory or tuned.device != net.device:
+        net = self.network
+        if self._cached is None or not self._cached.is_current():
             if net.device == "cpu":
                 self._cached = TunedNetwork(net, _cpu_kernels(), self._report)
             else:
@@ -199,7 +203,9 @@ class Plan:
 
 def is_plain_network(net: Any) -> bool:
     """Whether `net` is a Network whose methods are ours, so that we know what they compute."""
-    return isinstance(net, Network) and not _own_methods(net)
+    if not (isinstance(net, Network) and vars(net).keys().isdisjoint(_METHODS)):
+        return False
+    return _methods_of(type(net)) == _methods_of(Network)
 
 
 def _own_methods(net: Any) -> list[str]:

@@ -3,16 +3,16 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
 from dlscratch._arrays import as_array
 from dlscratch._inspection import table
 from dlscratch.backend import Array, _working_on, to_device
-from dlscratch.fast._parts import TunedLayers, TunedLoss, TunedUpdate, Workshop
-from dlscratch.fast._stages import is_tunable_loss
+from dlscratch.fast._parts import Snapshot, TunedLayers, TunedLoss, TunedUpdate, Workshop
+from dlscratch.fast._stages import is_tunable_loss, is_tunable_optimizer
 from dlscratch.layers._protocol import Layer, run_forward
 from dlscratch.network import Network, _in_batches
 from dlscratch.optimizers import clip_gradients
@@ -20,12 +20,22 @@ from dlscratch.optimizers import clip_gradients
 _ROWS_AT_ONCE = 1024  # evaluation takes a large batch in pieces
 
 
+class _Routine(NamedTuple):
+    """What the last step ran, to run again while nothing changes."""
+
+    key: Hashable
+    snapshot: Snapshot
+    segment: Any
+    loss: Any
+    update: Any
+
+
 class TunedNetwork:
     """Serves one arrangement of a network's layers. Every method must run within `running()`."""
 
     def __init__(self, net: Network, kernels: Any, report: Callable[[str], None]) -> None:
         self.net, self.inventory, self.kernels = net, net._inventory, kernels
-        self.device = net.device
+        self.device, self._place = net.device, net._place()
         self._workshop = shop = Workshop(kernels, self.device, kernels.GradientBuffers(), report)
         self._parts: list[tuple[list[str], Layer]] = []
         for is_tunable, group in itertools.groupby(
@@ -36,11 +46,13 @@ class TunedNetwork:
                 self._parts.append((list(layers), TunedLayers(shop, layers, not self._parts)))
             else:
                 self._parts += [([name], layer) for name, layer in layers.items()]
-        self._loss = net.last_layer
+        self._loss: Any = net.last_layer
         if is_tunable_loss(net.last_layer):
             self._loss = TunedLoss(shop, net.last_layer)
+        self._routine: _Routine | None = None
         self._update = TunedUpdate(shop, self.inventory, net.params)
         self._has_own_layers = not all(isinstance(part, TunedLayers) for _, part in self._parts)
+        self._has_own_code = self._has_own_layers or not isinstance(self._loss, TunedLoss)
 
     @property
     def failure(self) -> str | None:
@@ -50,16 +62,22 @@ class TunedNetwork:
     def has_tuned_layers(self) -> bool:
         return any(isinstance(part, TunedLayers) and not part.mismatch for _, part in self._parts)
 
+    def is_current(self) -> bool:
+        net, is_usable = self.net, self._workshop.failure is None
+        return is_usable and net._inventory is self.inventory and net._place() == self._place
+
+    def running(self) -> contextlib.AbstractContextManager[Any]:
+        self._workshop.threads = self.kernels.thread_count()
+        if self.device != "cpu":
+            return _working_on(self.device)
+        is_mixed = self._has_own_layers and self.has_tuned_layers
+        return self._without_blas_threads() if is_mixed else self.kernels.running()
+
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        with self.kernels.running(), _working_on(self.device):
-            self._workshop.threads = self.kernels.thread_count()
-            if self._has_own_layers and self.has_tuned_layers and self.device == "cpu":
-                # BLAS threads keep spinning after a product, on the cores that our kernels need.
-                with _blas().limit(limits=1):
-                    yield
-            else:
-                yield
+    def _without_blas_threads(self) -> Iterator[None]:
+        """They keep spinning after a product, on the cores that our kernels need."""
+        with self.kernels.running(), _blas().limit(limits=1):
+            yield
 
     def predict(self, x: ArrayLike, train_flg: bool) -> Array:
         x = as_array(x)
@@ -80,10 +98,19 @@ class TunedNetwork:
         return loss + self.net._penalty(), self._kept(grads)
 
     def step(self, x: ArrayLike, t: ArrayLike, optimizer: Any, max_norm: float | None) -> Array:
+        x, decay = self.net._batch(x), self.net.weight_decay_lambda
+        key = x.shape, optimizer, max_norm, self._workshop.threads, is_tunable_optimizer(optimizer)
+        if self._routine and self._routine.key == key and self._routine.snapshot.holds():
+            _, _, segment, last, update = self._routine
+            loss = last.forward(segment.forward(x), to_device(t, self.device))
+            segment.backward(last.backward())
+            return loss + update.run(decay)
+
         loss, grads = self._backpropagate(x, t)
         if max_norm is None and self._update.takes(optimizer):
-            decay = self.net.weight_decay_lambda
-            return loss + self._update.run(optimizer, grads, list(self.net._decayed()), decay)
+            loss = loss + self._update.run(optimizer, grads, list(self.net._decayed()), decay)
+            self._remember(key)
+            return loss
         loss = loss + self.net._penalty()
         self.update(optimizer, self._kept(grads), max_norm)
         return loss
@@ -123,6 +150,15 @@ class TunedNetwork:
             rows.append((self._update.mismatch, _verdict(self._update)))
         return table([("  " + name, verdict) for name, verdict in rows], "<<")
 
+    def _remember(self, key: Hashable) -> None:
+        if self._has_own_code or self.device != "cpu":  # a GPU replays such steps as a graph
+            return
+        segment, last = self._parts[0][1].latest, self._loss.latest
+        if segment is not None and last is not self.net.last_layer:
+            # Running statistics are replaced at every step, and the programs follow them.
+            snapshot = Snapshot(self.net, with_state=False)
+            self._routine = _Routine(key, snapshot, segment, last, self._update.latest)
+
     def _forward(self, x: ArrayLike, train_flg: bool) -> Array:
         out = self.net._batch(x)
         for _, part in self._parts:
@@ -131,7 +167,7 @@ class TunedNetwork:
 
     def _backpropagate(self, x: ArrayLike, t: ArrayLike) -> tuple[Array, dict[str, Array]]:
         """Return the loss and the gradients without weight decay, in buffers that are reused."""
-        with self.inventory.watching(x):
+        with self.inventory.watching(x) if self._has_own_code else contextlib.nullcontext():
             loss = self._loss.forward(self._forward(x, True), to_device(t, self.device))
             dout = self._loss.backward(1)
             for _, part in reversed(self._parts):

@@ -282,6 +282,12 @@ class MemoryPool:
     def set_limit(self, fraction=None):
         self._fraction = fraction
 
+    def free_all_blocks(self):
+        pass
+
+    def total_bytes(self):
+        return 0  # its arrays are NumPy's, on the host
+
     def get_limit(self):
         return int(self._fraction * Device().mem_info[1])
 
@@ -371,6 +377,7 @@ cuda = types.SimpleNamespace(
             "major": 0,
             "minor": 0,
             "multiProcessorCount": 40,
+            "totalGlobalMem": 2**33,
         },
         driverGetVersion=lambda: 0,
         runtimeGetVersion=lambda: 0,

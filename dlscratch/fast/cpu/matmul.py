@@ -7,9 +7,9 @@ just before it multiplies by it.
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from dlscratch.backend import Array
+from dlscratch.fast.cpu import streaming
 from dlscratch.fast.cpu.machine import LANES
 from dlscratch.fast.cpu.packing import new_panels, pack
 from dlscratch.fast.cpu.primitives import sum_rows
@@ -29,8 +29,9 @@ def matmul(
     """
     rows, depth, columns = len(a.rows), len(a.columns), len(b.columns)
     is_padded = c.data.shape == (rows, padded(columns)) and np.all(np.diff(c.rows) > 0)
-    if is_padded and depth > max(rows, columns):
-        shares = program.split(depth, rows * padded(columns))
+    # A stream runs best along whole rows of b, so then the cores share the depth in any case.
+    if is_padded and (depth > max(rows, columns) or streaming.pays_off(c, a, b)):
+        shares = program.split(depth, max(rows, TILE_ROWS) * padded(columns))
         if len(shares) == 1:
             return _pack_and_multiply(shares[0][0], c, a, b, bias, relu)
         parts = buffer(len(shares), *c.data.shape)
@@ -54,15 +55,9 @@ def _pack_and_multiply(
     worker: Worker, c: Matrix, a: Matrix, b: Matrix, bias: Array | None, relu: bool
 ) -> None:
     """Pack `b` a block at a time, each just before it is used."""
-    depth, columns = len(b.rows), len(b.columns)
-    if len(a.rows) <= TILE_ROWS and columns >= LANES and _is_row_major(b):
-        whole, rest = slice(0, columns // LANES * LANES), slice(columns // LANES * LANES, columns)
-        _multiply_unpacked(worker, c.part(columns=whole), a, b.part(columns=whole), bias, relu)
-        if length(rest):
-            c, b = c.part(columns=rest), b.part(columns=rest)
-            _pack_and_multiply(worker, c, a, b, None if bias is None else bias[rest], relu)
-        return
-
+    if streaming.pays_off(c, a, b):
+        return streaming.multiply(worker, c, a, b, bias, relu)
+    depth = len(b.rows)
     depth_blocks = blocks(slice(0, depth), PANEL_DEPTH)
     deepest = max(map(length, depth_blocks))
     column_blocks = blocks(slice(0, len(b.columns)), BLOCK_FLOATS // deepest, unit=LANES)
@@ -76,24 +71,6 @@ def _pack_and_multiply(
                     worker, c.part(rs, cs), left, panels,
                     None if bias is None else bias[cs], ks.start > 0, relu and ks.stop == depth,
                 )  # fmt: skip
-
-
-def _is_row_major(b: Matrix) -> bool:
-    row_steps = np.unique(np.diff(b.rows))
-    return len(row_steps) == 1 and row_steps[0] > 0 and bool(np.all(np.diff(b.columns) == 1))
-
-
-def _multiply_unpacked(
-    worker: Worker, c: Matrix, a: Matrix, b: Matrix, bias: Array | None, relu: bool
-) -> None:
-    """A single tile reads `b` just once, so it is streamed where it lies, a few rows at a time."""
-    depth, step = len(b.rows), b.rows[1] - b.rows[0]
-    start = b.data.reshape(-1)[b.rows[0] + b.columns[0] :]
-    shape = len(b.columns) // LANES, depth, LANES
-    panels = as_strided(start, shape, start.itemsize * np.array([LANES, step, 1]))
-    for ks in blocks(slice(0, depth), max(4 * _PAGE_FLOATS // step, 8)):
-        is_last = ks.stop == depth
-        multiply(worker, c, a.part(columns=ks), panels[:, ks], bias, ks.start > 0, relu and is_last)
 
 
 def _row_blocks(worker: Worker, a: Matrix, passes: int) -> Iterator[tuple[slice, Matrix]]:

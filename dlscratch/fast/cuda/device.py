@@ -1,6 +1,5 @@
 """The current card: its memory, its name, and the kernels compiled for it."""
 
-import contextlib
 import functools
 import math
 import re
@@ -68,10 +67,6 @@ def properties() -> dict[str, Any]:
 
 def describe() -> str:
     return f"tuned CUDA kernels ({properties()['name'].decode()})"
-
-
-def running() -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext()
 
 
 def thread_count() -> int:

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from dlscratch.backend import Array, to_device
 from dlscratch.fast import _trial
-from dlscratch.fast._parts import Part, TunedLoss
+from dlscratch.fast._parts import Part, Snapshot
+from dlscratch.fast._stages import is_tunable_optimizer
 from dlscratch.fast._tuned import TunedNetwork
 from dlscratch.fast.cuda.device import buffer
 from dlscratch.fast.cuda.losses import target_rows
@@ -21,6 +22,7 @@ class ReplayingNetwork(TunedNetwork):
         super().__init__(*arguments)
         self._replays = Part(self._workshop)
         self._score_shapes: dict[Hashable, tuple[int, ...]] = {}
+        self._known: tuple[Hashable, Snapshot, Any] | None = None
         self._latest: Replay | None = None
 
     def step(self, x: ArrayLike, t: ArrayLike, optimizer: Any, max_norm: float | None) -> Array:
@@ -70,7 +72,13 @@ class ReplayingNetwork(TunedNetwork):
 
     def _form(self, shape: tuple[int, ...], optimizer: Any) -> tuple[Hashable, Any] | None:
         """If a step can be replayed, return what its graph would freeze, and a score's shape."""
-        if self._has_own_layers or not self._parts or not isinstance(self._loss, TunedLoss):
+        key = shape, optimizer, is_tunable_optimizer(optimizer)
+        if not (self._known and self._known[0] == key and self._known[1].holds()):
+            self._known = key, Snapshot(self.net, with_state=True), self._new_form(shape, optimizer)
+        return self._known[2]
+
+    def _new_form(self, shape: tuple[int, ...], optimizer: Any) -> tuple[Hashable, Any] | None:
+        if self._has_own_code or not self._parts:
             return None
         layers = self._parts[0][1]
         if (form := layers.proven_form(shape)) is None:

@@ -1,0 +1,154 @@
+# %% [markdown]
+# # Chapter 5: backpropagation, done for you
+#
+# Writing `backward` took no invention: each operation has its own little rule, and the chain rule
+# joins them. Could a program do that for *any* function? It needs only to know which operations
+# ran. If it notes them on a tape, then for each $y = f(x)$, from the last to the first,
+#
+# $$\frac{\partial L}{\partial x} \mathrel{+}= \frac{\partial L}{\partial y} \, f'(x)$$
+#
+# The $+$ matters: a value that was used twice gets a gradient from each use.
+
+# %%
+import time
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+from dlscratch import compare_gradients, grad, plots, value_and_grad
+from dlscratch.autodiff import lift
+from dlscratch.backend import Array, synchronize, to_device, to_numpy
+from dlscratch.cli import Chapter
+from dlscratch.functions import log_softmax, relu
+from dlscratch.models import TwoLayerNet
+from dlscratch.optimizers import Adam
+
+chapter = Chapter("ch05_autodiff", "epochs", "data")
+options = chapter.start()
+
+# %% [markdown]
+# ## A tape in twenty lines
+#
+# We hand the function something that acts like a number, and takes notes. Each note says where a
+# result came from, and with what slope.
+
+
+# %%
+class Noted:
+    def __init__(self, tape: list["Noted"], value: float, *sources: tuple["Noted", float]) -> None:
+        self.tape, self.value, self.sources, self.gradient = tape, value, sources, 0.0
+        tape.append(self)
+
+    def __add__(self, other: "Noted") -> "Noted":
+        return Noted(self.tape, self.value + other.value, (self, 1), (other, 1))
+
+    def __mul__(self, other: "Noted") -> "Noted":
+        return Noted(self.tape, self.value * other.value, (self, other.value), (other, self.value))
+
+
+def naive_grad(f: Any, at: float) -> float:
+    x = Noted([], at)
+    f(x).gradient = 1
+    for note in reversed(x.tape):
+        for source, slope in note.sources:
+            source.gradient += note.gradient * slope
+    return x.gradient
+
+
+def cubic(x: Any) -> Any:
+    return x * x * x + x
+
+
+assert naive_grad(cubic, 2.0) == grad(cubic)(2.0) == 3 * 2**2 + 1
+
+# %% [markdown]
+# ## Derivatives of derivatives
+#
+# The library's `grad` is the same idea for arrays, with a rule for each of NumPy's operations.
+# The rules are NumPy code themselves, so they can be taped in their turn.
+
+
+# %%
+def slope_of(f: Any) -> Any:
+    return grad(lambda x: f(x).sum())  # each output depends on one input, so the sum mixes nothing
+
+
+line = chapter.array(np.linspace(-4, 4, 400))
+f: Any = np.tanh
+assert np.allclose(slope_of(f)(line), 1 - np.tanh(line) ** 2)
+
+figure, panel = plt.subplots(figsize=(7, 4))
+for primes in range(4):
+    panel.plot(to_numpy(line), to_numpy(f(line)), label="tanh" + "'" * primes)
+    f = slope_of(f)
+panel.set(title="One function, and grad applied three times", xlabel="x", ylabel="value")
+panel.grid(alpha=0.3)
+panel.legend()
+chapter.save_figure("derivatives", figure)
+
+# %% [markdown]
+# ## Three ways to one gradient
+#
+# A network is now only its forward formula. Notice that the automatic gradient costs a few times
+# what the hand-written one does, for its notes, and the numerical one thousands of times.
+
+# %%
+(x_train, t_train), (x_test, t_test) = chapter.load_data()
+pixels, classes = chapter.sizes
+
+
+def loss(params: dict[str, Array], x: Array, t: Array) -> Array:
+    scores = relu(x @ params["W1"] + params["b1"]) @ params["W2"] + params["b2"]
+    return -log_softmax(scores)[np.arange(len(x)), t].mean()
+
+
+small = TwoLayerNet(pixels, 2 if options.quick else 20, classes, weight_init_std="he")
+x, t = x_train[:10], t_train[:10]
+ways = {
+    "hand-written": lambda: small.gradient(x, t),
+    "automatic": lambda: grad(loss)(small.params, x, t),
+    "a lifted network": lambda: grad(lambda params: lift(small)(x, t, params=params))(small.params),
+    "numerical": lambda: small.numerical_gradient(x, t),
+}
+expected, _ = ways["hand-written"](), ways["automatic"]()  # which also warms both up
+for name, way in ways.items():
+    start = time.perf_counter()
+    gradients = way()
+    synchronize()
+    print(f"{name:17} {1000 * (time.perf_counter() - start):8.2f} ms")
+    assert compare_gradients(gradients, expected).ok
+
+# %% [markdown]
+# `lift` makes a layer or a network a single note on the tape, whose rule is its own `backward`.
+# That is how frameworks work: a tape between the blocks, and tuned code within them.
+#
+# ## Training with no backward at all
+
+# %%
+net = TwoLayerNet(pixels, 100, classes, weight_init_std="he")  # only to hold and save the weights
+optimizer, losses, train_accuracy, test_accuracy = Adam(0.002), [], [], []
+for epoch in range(1, chapter.epochs(8, quick=3) + 1):
+    order = to_device(np.random.permutation(len(x_train)), chapter.device)
+    for first in range(0, len(order), 100):
+        picked = order[first : first + 100]
+        value, gradients = value_and_grad(loss)(net.params, x_train[picked], t_train[picked])
+        optimizer.update(net.params, gradients)
+        losses.append(float(value))
+    train_accuracy.append(net.accuracy(x_train, t_train))
+    test_accuracy.append(net.accuracy(x_test, t_test))
+    print(f"epoch {epoch}: train {train_accuracy[-1]:.2%}, test {test_accuracy[-1]:.2%}")
+
+chapter.save_model(net)
+chapter.save_figure("learning_curves", plots.learning_curves(losses, train_accuracy, test_accuracy))
+history = {"train_loss": losses, "train_accuracy": train_accuracy, "test_accuracy": test_accuracy}
+chapter.finish(test_accuracy=test_accuracy[-1], history=history)
+
+# %% [markdown]
+# ## Exercises
+#
+# 1. Give `Noted` subtraction and `exp`. Then write `=` for `+=` in the sweep: which functions
+#    still get the right gradient?
+# 2. Take the loss's gradient with respect to the *image*, and draw it. Add a little of its sign
+#    to the image. What does the network answer now?
+# 3. Add a term to `loss` that charges for the size of that gradient, and train again.
