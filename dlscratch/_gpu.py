@@ -1,6 +1,7 @@
 """Finding a working GPU, or saying exactly what is missing."""
 
 import functools
+import sys
 from typing import Any
 
 _INSUFFICIENT_DRIVER = 35  # CUDA status codes
@@ -23,6 +24,15 @@ def require_cupy(card: int = 0) -> Any:
         raise DeviceError(f"CuPy fails to import ({_first_line(error)}); {_INSTALL}") from error
     _try_card(cupy, card)
     return cupy
+
+
+def current_card() -> Any:
+    """Return CuPy's current Device, or None. It starts no work on any other card."""
+    cupy = sys.modules.get("cupy")
+    try:
+        return cupy.cuda.Device() if cupy and _count_cards(cupy) else None
+    except DeviceError:
+        return None
 
 
 @functools.cache

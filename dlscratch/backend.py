@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from dlscratch._gpu import DeviceError, require_cupy
+from dlscratch._gpu import DeviceError, current_card, require_cupy
 
 __all__ = [
     "Array",
@@ -56,8 +56,8 @@ def to_numpy(x: Any) -> Array:
 
 def synchronize() -> None:
     """Wait until the current GPU has finished its queued work. Call it before reading a clock."""
-    if sys.modules.get("cupy") is not None and gpu_available():
-        sys.modules["cupy"].cuda.Device().synchronize()
+    if (card := current_card()) is not None:
+        card.synchronize()
 
 
 def gpu_available() -> bool:
@@ -73,7 +73,9 @@ def limit_gpu_memory(fraction: float) -> None:
     """Cap CuPy's memory pool at this fraction of the current card's total memory."""
     if not 0 < fraction <= 1:
         raise ValueError(f"the memory fraction must be above 0 and at most 1, not {fraction}")
-    require_cupy().get_default_memory_pool().set_limit(fraction=fraction)
+    require_cupy(getattr(current_card(), "id", 0)).get_default_memory_pool().set_limit(
+        fraction=fraction
+    )
 
 
 def _resolve(device: str) -> str:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from dlscratch._arrays import whole_number
@@ -92,6 +92,8 @@ class MultiLayerNet(Network):
             raise ValueError(f"unknown activation {activation!r}; use {', '.join(_ACTIVATIONS)}")
         init = _initializer(weight_init_std)
         ratio = dropout_ratio if dropout_ration is None else dropout_ration
+        if not isinstance(hidden_size_list, Iterable):
+            raise TypeError(f"hidden_size_list must be a list, such as [{hidden_size_list}]")
         self.hidden_size_list = list(hidden_size_list)
         self.hidden_layer_num = len(self.hidden_size_list)
 

@@ -16,8 +16,8 @@ from dlscratch._parameters import Inventory, LiveArrays, is_built_in, numbered
 from dlscratch.backend import Array, _resolve, _working_on, device_of, to_device
 from dlscratch.config import _validated, get_config
 from dlscratch.gradient import numerical_gradient
-from dlscratch.layers import SigmoidWithLoss, SoftmaxWithLoss
-from dlscratch.layers._protocol import Layer, require_layer, run_forward
+from dlscratch.layers import MeanSquaredError, SigmoidWithLoss, SoftmaxWithLoss
+from dlscratch.layers._protocol import Layer, require_layer, run_backward, run_forward
 
 __all__ = ["Network", "load_network"]
 
@@ -154,7 +154,7 @@ class Network:
                 loss = self.loss(x, t, train_flg=True)
                 dout = self.last_layer.backward(1)
                 for layer in reversed(self.layers.values()):
-                    dout = layer.backward(dout)
+                    dout = run_backward(layer, dout)
             grads = inventory.gradients()
             for name, slot in inventory.params.items():
                 if not is_built_in(slot.layer):  # which may overwrite its gradient next time
@@ -206,6 +206,11 @@ class Network:
         return self._known
 
     def _take_inventory(self) -> None:
+        for name, layer in self.layers.items():
+            if isinstance(layer, SoftmaxWithLoss | SigmoidWithLoss | MeanSquaredError):
+                raise TypeError(
+                    f"{name} is a loss; give it to Network as last_layer, not in layers"
+                )
         layers = {**self.layers, "last_layer": self.last_layer}
         self._known = Inventory({name: require_layer(layers[name], name) for name in layers})
         self._inventoried = list(layers.values())
@@ -216,7 +221,7 @@ def load_network(path: PathLike) -> Network:
     file = _model_file.read(path)
     advice = "build the network in code, and call its load_params"
     if "network" not in file.records:
-        raise DataError(f"{path} holds weights but no list of layers; {advice}")
+        raise DataError(f"{path} has no list of layers; if it holds a model's weights, {advice}")
     try:
         saved = file.records["network"]
         if "own_code" in saved:

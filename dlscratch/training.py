@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from tqdm.auto import tqdm
 
-from dlscratch import _checkpoint, _labels, optimizers
+from dlscratch import _checkpoint, _labels, optimizers, schedules
 from dlscratch._arrays import as_array, place, whole_number
 from dlscratch._files import PathLike
 from dlscratch.backend import Array, _working_on, device_of, to_device, to_numpy
@@ -81,6 +81,10 @@ class Trainer:
         if evaluate_sample_num_per_epoch is not None:
             whole_number("evaluate_sample_num_per_epoch", evaluate_sample_num_per_epoch)
         self.evaluate_sample_num_per_epoch, self.verbose = evaluate_sample_num_per_epoch, verbose
+        if isinstance(augment, type):
+            raise TypeError(f"augment is the class {augment.__name__}; write {augment.__name__}()")
+        if schedule is not None and any(schedule is f for f in vars(schedules).values()):
+            raise TypeError(f"schedule needs what {schedule.__name__}(...) returns; call it")
         self.schedule, self.augment, self.max_grad_norm = schedule, augment, max_grad_norm
 
         self._device = device_of(next(iter(network.params.values()), None))
@@ -315,6 +319,8 @@ def _deferring_ctrl_c(is_wanted: bool) -> Iterator[threading.Event]:
 
 
 def _optimizer(optimizer: Any, settings: Mapping[str, Any] | None) -> Any:
+    if settings is not None and not isinstance(settings, Mapping):
+        raise TypeError(f"optimizer_param must be a dict, such as {{'lr': {settings!r}}}")
     if isinstance(optimizer, str):
         named = {name.lower(): name for name in optimizers.__all__ if name[0].isupper()}
         if optimizer.lower() not in named:

@@ -17,6 +17,7 @@ from tests.helpers import assert_close, on
 from tests.readers_code import Scale
 from tests.strategies import network_cases
 
+pytestmark = pytest.mark.filterwarnings("ignore:the function never uses")  # y, in unary steps
 X, Y, WEIGHTS, DIRECTION = np.random.default_rng(0).normal(size=(4, *SHAPE))
 
 
@@ -238,3 +239,22 @@ def test_the_gradient_of_a_networks_input():
         grad(lambda t: lift(Network([], L.MeanSquaredError()))(X, t))(Y)
     with pytest.raises(KeyError, match="W1, b1"):
         lift(net)(X, params={"W": X})
+
+
+def test_an_unused_argument_is_pointed_out():
+    net = MultiLayerNet(4, [5], 3)
+    with pytest.warns(UserWarning, match="never uses.*lift"):
+        grad(lambda W: net.loss(X, [0, 1, 2]))(net.params["W1"])
+
+
+def test_usual_spellings():
+    def f(x):
+        padded = np.pad(x, 1, mode="constant", constant_values=0)
+        return np.linalg.norm(padded, ord=2) ** 2 + x.mean(dtype=np.float64)
+
+    assert grad(f)(np.zeros(2)).tolist() == [0.5, 0.5]
+
+
+def test_a_bad_index_from_the_host_is_refused_on_a_gpu(gpu):
+    with pytest.raises(IndexError):
+        grad(lambda x: np.where(True, x, 0)[[0, 2]].sum())(on(gpu, [1, 2]))

@@ -226,3 +226,17 @@ def test_a_bad_label_is_refused_before_any_kernel_sees_it(cuda):
     with pytest.raises(ValueError, match=r"label 3.*0 to 2"):
         plan.step(X, T + 1, optimizers.SGD())
     assert np.isfinite(to_numpy(plan.step(X, T, optimizers.SGD())))
+
+
+def test_ctrl_c_right_after_a_launch_leaves_the_counters_right(unrehearsed, monkeypatch):
+    def interrupted(graph):
+        launch(graph)
+        monkeypatch.setattr(unrehearsed.Graph, "launch", launch)
+        raise KeyboardInterrupt
+
+    trainer, launch = trainer_on("gpu", "always"), unrehearsed.Graph.launch
+    monkeypatch.setattr(unrehearsed.Graph, "launch", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.train()  # a position one batch ahead would run off the end of the order
+    assert len(trainer.train_loss_list) == 15 and min(trainer.train_loss_list) > 0

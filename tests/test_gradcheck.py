@@ -201,3 +201,17 @@ def test_compare_devices(gpu, mnist):
     net = Network([L.Affine(np.random.randn(784, 10), 0), DependsOnDevice()])
     assert "factor of 2" in str(compare_devices(net, x, t))
     assert net.device == "cpu"
+
+
+def test_an_array_without_a_gradient_is_pointed_out():
+    class Leaky:
+        def __init__(self):
+            self.a = np.full(3, 0.25)
+
+        def forward(self, x):
+            return self.a * x
+
+        def backward(self, dout):
+            return self.a * dout
+
+    assert "Leaky.a has no da" in str(check_gradients(Leaky(), np.ones((2, 3))))

@@ -254,3 +254,18 @@ def test_without_a_compiler_it_says_so_and_still_computes(standin):
     code = "import sys; sys.modules['numba'] = None; import dlscratch, numpy as np;"
     result = run_python("-c", code + "print(dlscratch.jit(lambda x: x * 2 + 1)(np.ones(2)))")
     assert result.stdout == "[3. 3.]\n" and 'pip install ".[fast]"' in result.stderr
+
+
+def test_an_argument_changed_in_place_changes_for_the_caller():
+    def step(params, velocity, g):
+        velocity *= 0.9
+        velocity -= 0.1 * g
+        params["w"] += velocity
+
+    states = [({"w": X.copy()}, np.zeros_like(X)) for _ in range(2)]
+    for function, state in zip((step, jit(step)), states, strict=True):
+        for _ in range(3):
+            function(*state, Y)
+    assert_close(states[1][0]["w"], states[0][0]["w"])
+    with pytest.raises(TracingError, match="replace an entry"):
+        jit(lambda params: params.update(w=params["w"] + 1))({"w": X})

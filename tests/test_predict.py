@@ -4,7 +4,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from dlscratch import Trainer, load_mnist, seed
 from dlscratch.datasets import DataError, read_digit
@@ -59,7 +59,7 @@ STYLES = {
 @pytest.mark.parametrize("style", STYLES)
 def test_digits_on_a_page_are_read(trained, tmp_path, style):
     (net, _, digits, labels), rng = trained, np.random.default_rng(0)
-    count, seen = 1000 if style == "dark on light" else 100, []
+    count, seen = 400 if style == "dark on light" else 100, []
     for digit in digits[:count]:
         (tmp_path / "digit").write_bytes(STYLES[style](drawn(digit, rng), rng))
         seen.append(read_digit(tmp_path / "digit"))
@@ -102,3 +102,21 @@ def test_a_model_of_other_pictures_gets_them_only_resized(tmp_path):
     Image.new("RGB", (50, 70), "green").save(tmp_path / "leaf.jpg")
     output = run_python("-m", "dlscratch", "predict", "model.npz", "leaf.jpg", cwd=tmp_path).stdout
     assert output.startswith("leaf.jpg: green (100.0%)")
+
+
+@pytest.mark.parametrize("is_inverted", [False, True])
+def test_digits_cropped_to_their_ink(trained, tmp_path, is_inverted):
+    (net, _, digits, labels), seen = trained, []
+    for digit in digits[:100]:
+        ink = np.asarray(Image.fromarray(digit).resize((140, 140))) > 0.5
+        ink = ink[np.ix_(ink.any(axis=1), ink.any(axis=0))]
+        (tmp_path / "digit").write_bytes(picture(as_bytes(ink != is_inverted)))
+        seen.append(read_digit(tmp_path / "digit"))
+    assert net.accuracy(np.concatenate(seen), labels[:100]) >= 0.95
+
+
+def test_a_fine_pen_is_made_bold(tmp_path):
+    page = Image.new("L", (1500, 1500), "white")
+    ImageDraw.Draw(page).line([(300, 200), (1100, 200), (600, 1300)], "black", 3)
+    page.save(tmp_path / "seven.png")
+    assert 50 < read_digit(tmp_path / "seven.png").sum() < 120

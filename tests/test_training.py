@@ -144,3 +144,26 @@ def test_bad_data_is_refused_before_training(device, mnist):
 def test_bad_options(mnist, options, message):
     with pytest.raises(ValueError, match=message):
         trainer_for(Network([L.Affine(np.ones((784, 10)), 0)]), mnist, **options)
+
+
+class Forgetful:
+    def forward(self, x):
+        return x
+
+    def backward(self, dout):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("layers", "options", "message"),
+    [
+        ([], {"schedule": schedules.cosine}, r"cosine\(...\) returns"),
+        ([], {"augment": RandomShiftRotate}, r"write RandomShiftRotate\(\)"),
+        ([], {"optimizer_param": 0.1}, "'lr': 0.1"),
+        ([L.SoftmaxWithLoss()], {}, "last_layer"),
+        ([Forgetful()], {}, "return dx"),
+    ],
+)
+def test_a_students_slips_are_named(mnist, layers, options, message):
+    with pytest.raises(TypeError, match=message):
+        trainer_for(Network([L.Affine(np.ones((784, 10)), 0), *layers]), mnist, **options).train()

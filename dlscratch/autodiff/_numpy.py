@@ -31,7 +31,11 @@ def _serves(*names: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
             return function(*arguments, **keywords)
 
         for name in names:
-            label = f".{name}" if isinstance(name, str) else f"np.{name.__name__}"
+            label = (
+                f".{name}"
+                if isinstance(name, str)
+                else f"np.{'linalg.' * (name is np.linalg.norm)}{name.__name__}"
+            )
             FUNCTIONS[name] = functools.partial(checked, label)
         return function
 
@@ -98,7 +102,10 @@ def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 # Reductions
 
 
-def _reduce(how: str, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _reduce(
+    how: str, x: Any, axis: Any = None, *, dtype: Any = None, keepdims: bool = False
+) -> Any:
+    x = x if dtype is None else x.astype(dtype)
     axis = axis if how.startswith("arg") else _axes(x, axis)
     return apply(op.reduce, x, how=how, axis=axis, keepdims=keepdims)
 
@@ -113,8 +120,8 @@ def _count(x: Any, axis: Any) -> int:
 
 
 @_serves(np.mean, "mean")
-def _mean(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return x.sum(axis, keepdims=keepdims) / _count(x, axis)
+def _mean(x: Any, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Any:
+    return x.sum(axis, dtype=dtype, keepdims=keepdims) / _count(x, axis)
 
 
 @_serves(np.var, "var")
@@ -129,8 +136,11 @@ def _std(x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> 
 
 
 @_serves(np.linalg.norm)
-def _norm(x: Any, *, axis: Any = None, keepdims: bool = False) -> Any:
-    return np.sqrt(np.square(x).sum(axis, keepdims=keepdims))
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    if ord not in (None, 2 if len(_axes(x, axis)) == 1 else "fro"):
+        raise TracingError(f"np.linalg.norm can be traced only as the Euclidean norm, not {ord=}")
+    squares = np.square(x).sum(axis, keepdims=keepdims)
+    return np.sqrt(squares + (squares == 0)) * (squares != 0)  # the root's slope at 0 is infinite
 
 
 @_serves(np.cumsum, "cumsum")
@@ -229,8 +239,16 @@ def _getitem(x: Any, index: Any) -> Any:
             arrays.append(_index_array(part, x))
         else:
             pattern.append(part if part is None or part is ... else _whole(part))
+    if device_of(x) != "cpu" and all(
+        map(_is_on_host, index if isinstance(index, tuple) else [index])
+    ):
+        _blank(x)[index]  # NumPy refuses an index that is out of range, where CuPy would wrap it
     result = apply(op.take, x, *arrays, index=tuple(pattern))
     return result if arrays else _view(x, result)
+
+
+def _is_on_host(part: Any) -> bool:
+    return not isinstance(part, Tracer) and device_of(part) == "cpu"
 
 
 def _whole(number: Any) -> int:
@@ -276,7 +294,9 @@ def _flip(x: Any, axis: Any = None) -> Any:
 
 
 @_serves(np.pad)
-def _pad(x: Any, pad_width: Any) -> Any:
+def _pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Any:
+    if mode != "constant" or np.any(constant_values):
+        raise TracingError("np.pad can be traced only where it pads with zeros")
     widths = np.broadcast_to(pad_width, (x.ndim, 2)).tolist()
     index = tuple(
         slice(before, before + size) for (before, _), size in zip(widths, x.shape, strict=True)

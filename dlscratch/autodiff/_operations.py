@@ -13,7 +13,8 @@ ARRAY = "array"  # stands in an index for the next of the index arrays
 
 
 def where(condition: Array, a: Array, b: Array) -> Array:
-    return array_module(condition, a, b).where(condition, a, b)
+    xp = array_module(condition, a, b)
+    return xp.where(xp.full((), bool(condition)) if np.isscalar(condition) else condition, a, b)
 
 
 def cast(x: Any, *, dtype: str) -> Array:

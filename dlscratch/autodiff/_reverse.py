@@ -1,6 +1,7 @@
 """Reverse mode: note each operation on a tape, then walk the tape backwards."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -44,6 +45,12 @@ def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> C
                 places[number] = map_leaves(lambda tracer: tracer._node, traced[number])
             out = f(*traced, **keywords)
             value, gradient_at = tape.sweep(out)
+        if tape.entries and not (tape.was_used or tape.owns(out)):
+            warnings.warn(
+                "the function never uses the argument that grad differentiates by, so its gradient "
+                "is 0; for a network's parameters, call lift(net)(x, t, params=params)",
+                stacklevel=2,
+            )
         gradients = [map_leaves(gradient_at, places[number % len(arguments)]) for number in numbers]
         return value, tuple(gradients) if isinstance(argnums, Sequence) else gradients[0]
 
@@ -65,6 +72,7 @@ class _Tape(Trace):
 
     def __init__(self) -> None:
         self.entries: list[_Entry] = []
+        self.was_used = False
 
     def watch(self, x: Any) -> Tracer:
         if isinstance(x, Tracer):
@@ -75,6 +83,7 @@ class _Tape(Trace):
         return self._noted(_Entry(None, x))
 
     def record(self, operation: Operation, arguments: tuple[Any, ...], settings: Any) -> Any:
+        self.was_used = True
         values = [x._value if self.owns(x) else frozen(x) for x in arguments]
         out = apply(operation, *values, **settings)
         if out is None or out.dtype.kind in "biu" or operation in STEPWISE:

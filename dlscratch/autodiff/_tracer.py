@@ -150,7 +150,7 @@ class Tracer:
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         raise self._unsupported(
             "turning a traced value into a plain array, as np.array and np.asarray do",
-            "use it as it is, or join several with np.stack",
+            "use it as it is, x.astype or np.stack, and for a layer or network, autodiff.lift",
         )
 
     def __float__(self) -> float:

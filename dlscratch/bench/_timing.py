@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dlscratch.backend import Array, gpu_available, to_numpy
+from dlscratch._gpu import current_card
+from dlscratch.backend import Array, to_numpy
 
 Job = Callable[[], Any]
 
@@ -40,8 +41,8 @@ def compare(
     jobs: functions without arguments. A string in place of one says why it cannot run here.
     tolerance: relative to each value, plus the same share of the mean size of the values
     """
-    has_gpu = "cupy" in sys.modules and gpu_available()
-    wait = sys.modules["cupy"].cuda.Device().synchronize if has_gpu else lambda: None
+    has_gpu = (card := current_card()) is not None
+    wait = card.synchronize if has_gpu else lambda: None
     timings, running, reference = [], [], None
     for name, job in jobs.items():
         if isinstance(job, str):

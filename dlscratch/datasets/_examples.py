@@ -62,6 +62,8 @@ def as_bytes(pixels: Array, where: str) -> Array:
     low, high = float(pixels.min()), float(pixels.max())
     if not 0 <= low <= high <= 255:
         raise DataError(f"{where} has pixels from {low:g} to {high:g}; use 0 to 255, or 0 to 1")
+    if 1 < high < 32 and (pixels[:100] % 1).any():
+        say(f"{where} runs only up to {high:g}, but is read as pixels from 0 to 255, and rounded")
     scaled = np.multiply(pixels, 255 if high <= 1 else 1, dtype=np.float32)
     return np.rint(scaled, out=scaled).astype(np.uint8)
 

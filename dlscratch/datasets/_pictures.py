@@ -25,7 +25,7 @@ def read_digit(image_file: PathLike) -> Array:
     ink = _ink(np.asarray(picture.convert("RGB"), np.float32))
     if ink.max() < 12:
         raise DataError(f"{image_file} is blank: nothing in it stands out from the background")
-    ink = _cropped(ink / ink.max())
+    ink = _cropped(_bold_enough(_cropped(ink / ink.max())))
     ink = np.clip((ink / np.quantile(ink[ink > _INK], 0.9) - 0.08) / 0.92, 0, 1)
 
     height, width = (max(round(side * _BOX / max(ink.shape)), 1) for side in ink.shape)
@@ -109,8 +109,18 @@ def _ink(colours: Array) -> Array:
     step = max(min(height, width) // 50, 1)
     known, seen = terms[::step, ::step].reshape(-1, 6), colours[::step, ::step].reshape(-1, 3)
 
-    # Fit a smooth surface to the pixels that are nearest to it, which leaves the strokes out.
     edges = np.concatenate([colours[0], colours[-1], colours[:, 0], colours[:, -1]])
+    darkest, lightest = np.quantile(colours.mean(axis=-1), [0.2, 0.8])
+    if lightest - darkest > 0.7 * np.ptp(colours.mean(axis=-1)):
+        # Cropped so tightly that ink and paper are both common. Paper is more often light.
+        is_light = np.mean(edges.mean(axis=-1) > (darkest + lightest) / 2) > 0.3
+        return np.clip(
+            lightest - colours.mean(axis=-1) if is_light else colours.mean(axis=-1) - darkest,
+            0,
+            None,
+        )
+
+    # Fit a smooth surface to the pixels that are nearest to it, which leaves the strokes out.
     surface = np.zeros((6, 3))
     surface[0] = np.median(np.concatenate([edges, seen]), axis=0)
     for _ in range(4):
@@ -131,6 +141,16 @@ def _cropped(ink: Array) -> Array:
     solid = (ink > _INK) & (density >= 0.3 * np.median(density[ink > _INK]))
     rows, columns = np.flatnonzero(solid.any(axis=1)), np.flatnonzero(solid.any(axis=0))
     return ink[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+
+
+def _bold_enough(ink: Array) -> Array:
+    """Widen the line of a fine pen, which would fade away when shrunk."""
+    marks = np.pad(ink > _INK, margin := max(ink.shape) // 10 + 1)
+    outline = np.diff(marks, axis=0).sum() + np.diff(marks, axis=1).sum()
+    if 2 * marks.sum() / outline > 0.04 * max(ink.shape):
+        return ink
+    spread = Image.fromarray(np.uint8(255) * marks).filter(ImageFilter.BoxBlur(0.45 * margin))
+    return (np.asarray(spread) > 1).astype(np.float32)
 
 
 def _centred(digit: Array) -> Array:

@@ -13,7 +13,7 @@ from dlscratch._inspection import table
 from dlscratch.backend import Array, _working_on, to_device
 from dlscratch.fast._parts import Snapshot, TunedLayers, TunedLoss, TunedUpdate, Workshop
 from dlscratch.fast._stages import is_tunable_loss, is_tunable_optimizer
-from dlscratch.layers._protocol import Layer, run_forward
+from dlscratch.layers._protocol import Layer, run_backward, run_forward
 from dlscratch.network import Network, _in_batches
 from dlscratch.optimizers import clip_gradients
 
@@ -171,7 +171,7 @@ class TunedNetwork:
             loss = self._loss.forward(self._forward(x, True), to_device(t, self.device))
             dout = self._loss.backward(1)
             for _, part in reversed(self._parts):
-                dout = part.backward(dout)
+                dout = run_backward(part, dout)
         return loss, self.inventory.gradients()
 
     def _kept(self, grads: dict[str, Array]) -> dict[str, Array]:

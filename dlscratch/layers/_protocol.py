@@ -28,6 +28,13 @@ def run_forward(layer: Layer, x: Array, train_flg: bool) -> Array:
     return layer.forward(x)
 
 
+def run_backward(layer: Layer, dout: Array | None) -> Array:
+    """Call `layer.backward`. Only the first layer of a network may return no gradient."""
+    if dout is None:
+        raise TypeError("a layer's backward returned None; end it with: return dx")
+    return layer.backward(dout)
+
+
 def takes_mode(method: Any) -> bool:
     return _has_train_flg(getattr(method, "__func__", method))
 

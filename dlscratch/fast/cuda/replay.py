@@ -5,6 +5,7 @@ a graph launches them all at once. It freezes their arguments, so whatever chang
 lives on the device, where the last kernel moves it on. The host only checks that it agrees.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,7 +46,8 @@ class Replay:
             None,
             None,
         )  # what the caller last filled all_t and order from
-        self._position, self._graph = 0, None
+        self._position = 0
+        self._graph: Any = None
         self._program = program = Program()
 
         x, t = buffer(batch_size, *all_x.shape[1:]), buffer(batch_size, all_t.shape[1])
@@ -88,13 +90,17 @@ class Replay:
         )
         if program.prepare():
             self._graph = None
-        if program.uses_cublas:
+        if self._graph is None and not program.uses_cublas:
+            self._graph = self._captured()
+
+        known, count = program.counters.host, len(program.strides)
+        moved_on = list(map(operator.add, known, program.strides))
+        known[:count] = [-1] * count  # so that after a Ctrl-C in between, they are sent again
+        if self._graph is None:
             program.issue()
         else:
-            self._graph = graph = self._graph or self._captured()
-            graph.launch()
-        for index, stride in enumerate(program.strides):
-            program.counters.host[index] += stride
+            self._graph.launch()
+        known[:count] = moved_on
         program.conclude()
         return self._history[slot]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dlscratch import _architecture, layers, optimizers
-from dlscratch._gpu import _first_line
+from dlscratch._gpu import DeviceError, _first_line
 from dlscratch.backend import _resolve, _working_on, synchronize, to_device
 from dlscratch.fast import _trial, cuda
 from dlscratch.fast._stages import RULES
@@ -18,6 +18,7 @@ from dlscratch.fast.cuda.replay import Replay
 from dlscratch.layers._protocol import Layer
 from dlscratch.network import Network
 
+_CARD_IS_BUSY = (2, 46)  # CUDA's codes for out of memory, and for unavailable
 _BATCH, _RATES = 4, (1e-4, 3e-4, 2e-4)
 
 
@@ -66,14 +67,17 @@ def _replayed_steps(
 
 def main() -> None:
     plan = json.load(sys.stdin)
-    device = _resolve(f"gpu:{plan['card']}")
     try:
+        device = _resolve(f"gpu:{plan['card']}")
         with _working_on(device), np.errstate(all="ignore"):
             failure, is_lasting = find_failure(plan, device), True
+    except DeviceError as error:  # as on a card that admits one process at a time
+        failure, is_lasting = f"a second process cannot try the CUDA kernels ({error})", False
     except MemoryError as error:
         failure, is_lasting = f"the trial of the CUDA kernels ran out of memory ({error})", False
     except RuntimeError as error:  # CuPy's errors from CUDA, and a failure to capture
-        failure, is_lasting = f"the CUDA kernels failed their trial ({_first_line(error)})", True
+        failure = f"the CUDA kernels failed their trial ({_first_line(error)})"
+        is_lasting = getattr(error.__cause__ or error, "status", None) not in _CARD_IS_BUSY
     print(json.dumps({"failure": failure, "is_lasting": is_lasting}), flush=True)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dlscratch.autodiff._tracer import Tracer, is_tracing
+from dlscratch.autodiff._tracer import Tracer, TracingError, is_tracing
 from dlscratch.autodiff._trees import map_leaves, outline
 from dlscratch.backend import device_of
 from dlscratch.config import _validated, get_config
@@ -77,13 +77,15 @@ class _Version:
         graph, self._mode = Graph(), mode
         self._outputs: list[Node] = []
         inputs: list[Any] = []
+        tracers: list[Tracer] = []
         values: list[Any] = []
 
         def watch(x: Any) -> Any:
             if not _is_traced(x):
                 return x
             inputs.append(x)
-            return graph.argument(x)
+            tracers.append(graph.argument(x))
+            return tracers[-1]
 
         def collect(x: Any) -> Any:
             if not (isinstance(x, Tracer) or hasattr(x, "__array_function__")):
@@ -93,8 +95,16 @@ class _Version:
             return _Output(len(values) - 1)
 
         with graph.active():
-            arguments, keywords = map_leaves(watch, call)
+            arguments, keywords = traced = map_leaves(watch, call)
+            before = outline(traced, id)
             self._results = map_leaves(collect, f(*arguments, **keywords))
+            if outline(traced, id) != before:
+                raise TracingError(
+                    "jit cannot replace an entry of a dict or list that it was given; "
+                    "change the array in place, as in p[k] -= d, or return a new dict"
+                )
+            # After `x -= d`, the caller's array must change as it would without jit.
+            self._changed = {i: collect(x) for i, x in enumerate(tracers) if x._changes[0]}
         # Tracing has already run any lifted layers, and their dropout or statistics moved on.
         self._first: tuple[list[Any], list[Any]] | None = None
         if graph.has_side_effects:
@@ -114,6 +124,8 @@ class _Version:
         first, self._first = self._first, None
         is_first = first is not None and all(a is b for a, b in zip(first[0], values, strict=True))
         outputs = first[1] if first and is_first else self.compiled.run(*values)
+        for place, output in self._changed.items():
+            values[place][...] = outputs[output.number]
         return map_leaves(
             lambda x: outputs[x.number] if isinstance(x, _Output) else x, self._results
         )
