@@ -9,6 +9,7 @@ import contextlib
 import functools
 import os
 import sys
+import time
 import traceback
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -56,6 +57,7 @@ class Group:
         """End every rank. Otherwise the others would wait for ever for this one's gradient."""
         sys.stdout.flush()
         sys.stderr.flush()
+        time.sleep(1)  # or mpiexec may be gone before it has passed on the error's message
         self._world.Abort(1)
         raise SystemExit(1)
 

@@ -28,6 +28,24 @@ GPUS = ["standin", pytest.param("real", marks=pytest.mark.gpu)]
 EMULATED = [pytest.param(order, marks=pytest.mark.emulated) for order in ("forward", "reversed")]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--skip-only-gpu", action="store_true", help="fail a test that skips otherwise"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if (
+        report.skipped
+        and item.config.getoption("--skip-only-gpu")
+        and "gpu" not in [m.name for m in item.iter_markers()]
+    ):
+        report.outcome, report.longrepr = "failed", str(report.longrepr)
+    return report
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     dlscratch.seed(0)

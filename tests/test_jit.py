@@ -21,6 +21,7 @@ from tests.standin import cupy as standin_cupy
 from tests.tuned_checks import nvrtc_log
 
 pytest.importorskip("numba")
+pytestmark = pytest.mark.filterwarnings("ignore:the function never uses")  # in random expressions
 X, Y = np.random.default_rng(0).normal(size=(2, 3, 4))
 SPECIAL = [0, -0.0, 1, -1, np.nan, np.inf, -np.inf, 1e-30, 0.3, 88, -90, 700, -1e30]
 

@@ -107,7 +107,7 @@ def assert_poison_shows(device, case, rng, poison):
 
 def nvrtc_log(source, architecture):
     """Compile with NVIDIA's own compiler, which needs no card."""
-    nvrtc = pytest.importorskip("cupy.cuda.nvrtc")
+    nvrtc = pytest.importorskip("cupy").cuda.nvrtc
     try:
         program = nvrtc.createProgram(source, "kernels.cu", [], [])
     except RuntimeError:

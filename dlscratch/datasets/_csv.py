@@ -98,7 +98,7 @@ def _layout(header: Row | None, sample: Sequence[Row], path: Path) -> tuple[Colu
         has_index = _is_index([cells[used[0]] for _, cells in sample if len(cells) > used[0]])
         return _csv_columns.from_count(used, f"{path}, line {line}", has_index), used[-1] + 1
 
-    names = header[1]  # as numpy.savetxt marks a header
+    names = header[1]
     if names[0] == "#" and len(names) > len(first):  # numpy.savetxt's mark, and no column
         names = names[1:]
     if all(len(cells) == len(names) + 1 and cells[-1].strip() for _, cells in sample):

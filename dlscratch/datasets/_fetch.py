@@ -51,17 +51,22 @@ def fetch(name: str, max_gib: float) -> Parts:
 
 def _places(name: str, roots: list[Path]) -> Iterator[tuple[Path, bool]]:
     """Yield each path that may hold the set, and whether its name says so."""
+
+    def is_named(path: Path) -> bool:
+        return plain(path.name).startswith(plain(name))
+
     for root in roots:
-        with contextlib.suppress(OSError):
+        try:
             entries = sorted(root.iterdir())
-            yield from (
-                (entry, True) for entry in entries if plain(entry.name).startswith(plain(name))
-            )
-            if any(entry.is_file() for entry in entries) and root != _SYSTEM_FOLDER:
-                yield (
-                    next((e for e in entries if e.name.startswith("train-images")), root),
-                    plain(root.name).startswith(plain(name)),
-                )
+        except OSError:
+            continue
+        for entry in entries:
+            if is_named(entry):
+                yield entry, True
+            elif entry.name.startswith("train-images"):  # loose, among whatever else is there
+                yield entry, is_named(root)
+            elif entry.name == "data_batch_1.bin":
+                yield root, is_named(root)
 
 
 def _verified(name: str, place: Path, is_named: bool, max_gib: float) -> Parts:
