@@ -69,6 +69,7 @@ def draw(panels: Mapping[str, Sequence[Timing]]) -> "Figure":
         axes.set_yticks(range(len(ms)), [timing.name for timing in timings], parse_math=False)
         axes.set(xscale="log", xlim=(min(ms, default=1) / 3, max(ms, default=1) * 3))
         axes.set_title(title, parse_math=False)
+        axes.tick_params(axis="x", which="minor", labelbottom=False)  # they would overlap
         axes.invert_yaxis()
     axes.set_xlabel("median time in ms, on a logarithmic scale (shorter is better)")
     return figure
