@@ -27,10 +27,6 @@ _FORMS = (
 _ROLE = re.compile(r"(train(?:ing)?)|t10k|test(?:ing)?")
 
 
-class NoDataError(DataError):
-    """The folder holds nothing that looks like a data set."""
-
-
 def read_file(path: Path, max_gib: float) -> Parts:
     if path.suffix.lower() in PICTURE_SUFFIXES:
         picture = open_picture(path)
@@ -67,7 +63,7 @@ def read_path(path: Path, max_gib: float, image_size: int | None = None) -> Part
             return parts
         if found:
             return _read_pair(*_one_set(found, path), max_gib)
-    raise NoDataError(
+    raise DataError(
         f"{path} holds no data set: no IDX, CSV, .npz or pickle files, "
         "and no pictures in folders such as train/LABEL/"
     )
