@@ -10,6 +10,7 @@ from benchmarks.contenders import CONTENDERS, ON_CPU, TEXTBOOK, TUNED
 from benchmarks.measure import measure, measure_race, peak_gflops
 from benchmarks.report import draw_chart, fastest, results_table
 from benchmarks.workloads import WORKLOADS
+from dlscratch._text import how_to_install
 
 
 def main() -> None:
@@ -26,7 +27,7 @@ def main() -> None:
     names = []
     for name, contender in ON_CPU.items():
         if importlib.util.find_spec(contender.package) is None:
-            print(f'{name}: not installed; in the dlscratch folder run: pip install ".[peers]"')
+            print(f"{name}: not installed; {how_to_install('peers')}")
         elif name == TUNED or not any(word.lower() in name.lower() for word in options.skip):
             names.append(name)
     packages = ["numpy", "numba", *dict.fromkeys(CONTENDERS[name].package for name in names)]

@@ -1,12 +1,16 @@
-"""A layer as plain data and back, so that a model file can be opened without its script."""
+"""Layers as plain data and back, so that a model file can be opened without its script."""
 
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from dlscratch import layers
+from dlscratch._files import DataError, damaged
+from dlscratch._model_file import ModelFile
 from dlscratch.backend import Array
 from dlscratch.layers._protocol import Layer
+
+_Net = TypeVar("_Net")
 
 _CLASSES = {name: getattr(layers, name) for name in layers.__all__ if name[0].isupper()}
 
@@ -43,7 +47,41 @@ def describe(layer: Layer, array_names: Mapping[int, str]) -> dict[str, Any]:
 def build(description: Mapping[str, Any], arrays: Mapping[str, Array]) -> Layer:
     if description.get("own_code") or description["type"] not in _CLASSES:
         raise OwnLayerError(description["type"])
-    arguments = {name: arrays[saved].copy() for name, saved in description["arrays"].items()}
+    arguments: dict[str, Any] = {
+        name: arrays[saved].copy() for name, saved in description["arrays"].items()
+    }
     if "layers" in description:
-        arguments["layers"] = [build(inner, arrays) for inner in description["layers"]]  # type: ignore[assignment]
+        arguments["layers"] = [build(inner, arrays) for inner in description["layers"]]
     return _CLASSES[description["type"]](**arguments, **description["settings"])
+
+
+def describe_network(net: Any, has_own_code: bool) -> dict[str, Any]:
+    """Return the records that a model file keeps beside the weights."""
+    names = {id(array): name for name, array in {**net.params, **net.state}.items()}
+    network = {
+        "layers": {name: describe(layer, names) for name, layer in net.layers.items()},
+        "last_layer": describe(net.last_layer, names),
+        "weight_decay_lambda": net.weight_decay_lambda,
+    }
+    if has_own_code:
+        network["own_code"] = type(net).__name__
+    return {"network": network, "info": net.info}
+
+
+def build_network(file: ModelFile, network_class: Callable[..., _Net]) -> _Net:
+    path, advice = file.path, "build the network in code, and call its load_params"
+    if "network" not in file.records:
+        raise DataError(f"{path} has no list of layers; if it holds a model's weights, {advice}")
+    try:
+        saved = file.records["network"]
+        if "own_code" in saved:
+            raise OwnLayerError(saved["own_code"])
+        built = {name: build(one, file.weights) for name, one in saved["layers"].items()}
+        last_layer = build(saved["last_layer"], file.weights)
+        net: Any = network_class(built, last_layer, saved["weight_decay_lambda"])
+        net.info.update(file.records["info"])
+    except OwnLayerError as error:
+        raise DataError(f"{path} uses {error}, which is not the library's code; {advice}") from None
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged(path, repr(error)) from error
+    return net

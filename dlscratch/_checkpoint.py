@@ -16,7 +16,7 @@ from dlscratch._files import DataError, damaged
 from dlscratch._parameters import attributes_of, inner_layers, is_built_in, walk
 from dlscratch.backend import Array, to_device, to_numpy
 from dlscratch.layers import Dropout
-from dlscratch.network import Network
+from dlscratch.network import Network, _records_of
 
 _HISTORIES = ("train_loss_list", "train_acc_list", "test_acc_list", "test_loss_list")
 _NUMBERS = (bool, int, float, np.number)
@@ -55,7 +55,7 @@ def save(trainer: Any, path: Path) -> None:
             for name, (_, attributes) in _objects(trainer).items()
         },
     }
-    records = net._records() if isinstance(net, Network) else {}
+    records = _records_of(net) if isinstance(net, Network) else {}
     _model_file.write(path, _weights(net), records | {"training": training})
 
 

@@ -4,10 +4,12 @@ import functools
 import sys
 from typing import Any
 
+from dlscratch._text import first_line, how_to_install
+
 _INSUFFICIENT_DRIVER = 35  # CUDA status codes
 _NO_DEVICE = 100
 
-_INSTALL = 'in the dlscratch folder run: pip install ".[gpu]" (".[gpu-cuda13]" for CUDA 13)'
+_INSTALL = f'{how_to_install("gpu")} (".[gpu-cuda13]" for CUDA 13)'
 
 
 class DeviceError(RuntimeError):
@@ -21,7 +23,7 @@ def require_cupy(card: int = 0) -> Any:
     except ImportError as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
             raise DeviceError(f"CuPy is not installed; {_INSTALL}") from None
-        raise DeviceError(f"CuPy fails to import ({_first_line(error)}); {_INSTALL}") from error
+        raise DeviceError(f"CuPy fails to import ({first_line(error)}); {_INSTALL}") from error
     _try_card(cupy, card)
     return cupy
 
@@ -53,7 +55,7 @@ def _try_card(cupy: Any, card: int) -> None:
         raise DeviceError(f"gpu:{card} has no free memory; see nvidia-smi for its users") from error
     except Exception as error:
         raise DeviceError(
-            f"CuPy cannot compute on gpu:{card} ({_first_line(error)}); "
+            f"CuPy cannot compute on gpu:{card} ({first_line(error)}); "
             f"if CUDA libraries are missing, {_INSTALL}"
         ) from error
 
@@ -71,10 +73,5 @@ def _count_cards(cupy: Any) -> int:
                 "install a current driver and check it with nvidia-smi"
             ) from None
         raise DeviceError(
-            f"CUDA does not start ({_first_line(error)}); check the driver with nvidia-smi"
+            f"CUDA does not start ({first_line(error)}); check the driver with nvidia-smi"
         ) from error
-
-
-def _first_line(error: Exception) -> str:
-    lines = (line.strip("= ") for line in str(error).splitlines())
-    return next((line for line in lines if line), type(error).__name__)

@@ -115,6 +115,13 @@ class Inventory:
             grads[name] = gradient
         return grads
 
+    def lasting_gradients(self) -> dict[str, Array]:
+        """The same, to keep. A reader's layer may write its next gradient into the same array."""
+        return {
+            name: g if is_built_in(self.params[name].layer) else as_array(g).copy()
+            for name, g in self.gradients().items()
+        }
+
     def convert(self, device: str, dtype: Any) -> None:
         """Move every array of every layer, constants included, and cast the float ones."""
         for slot in (self.params | self.state).values():

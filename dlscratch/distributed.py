@@ -19,6 +19,7 @@ import numpy as np
 from dlscratch import _checkpoint
 from dlscratch._arrays import place
 from dlscratch._gpu import require_cupy
+from dlscratch._text import first_line, how_to_install
 from dlscratch.backend import Array, _resolve, to_numpy
 from dlscratch.layers import Dropout
 from dlscratch.network import Network
@@ -83,8 +84,7 @@ def join() -> Group:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # the second: mpi4py finds no MPI library
         raise ImportError(
-            f"MPI is not available ({str(error).splitlines()[0]}); "
-            'in the dlscratch folder run: pip install ".[mpi]" mpich'
+            f"MPI is not available ({first_line(error)}); {how_to_install('mpi')} mpich"
         ) from None
     group = Group(MPI)
     if group.size > 1:

@@ -13,9 +13,11 @@ from dlscratch import layers
 from dlscratch._architecture import is_unchanged
 from dlscratch._files import PathLike, replacing
 from dlscratch._parameters import walk
+from dlscratch._summary import blaming_input_shape
+from dlscratch._text import how_to_install
 from dlscratch.backend import Array, to_numpy
 from dlscratch.layers._protocol import Layer, run_forward
-from dlscratch.network import Network
+from dlscratch.network import Network, _own_methods
 
 __all__ = ["to_onnx"]
 
@@ -30,10 +32,8 @@ def to_onnx(net: Network, input_shape: int | Sequence[int], path: PathLike) -> N
     try:
         import onnx
     except ImportError:
-        raise ImportError(
-            'export needs onnx; in the dlscratch folder run: pip install ".[onnx]"'
-        ) from None
-    if getattr(getattr(net, "predict", None), "__func__", None) is not Network.predict:
+        raise ImportError(f"export needs onnx; {how_to_install('onnx')}") from None
+    if not isinstance(net, Network) or "predict" in _own_methods(net):
         raise TypeError(f"cannot export {type(net).__name__}: only Network's own predict is known")
     for name, layer in walk(net.layers):
         if not is_unchanged(layer):
@@ -45,8 +45,9 @@ def to_onnx(net: Network, input_shape: int | Sequence[int], path: PathLike) -> N
     graph, shape = _Graph(onnx), np.atleast_1d(input_shape).tolist()
     on_host = copy.deepcopy(net).to("cpu").astype(np.float32)
     value, sample = "input", np.zeros((1, *shape), np.float32)
-    for layer in on_host.layers.values():
-        value, sample = graph.add_layer(layer, value, sample)
+    with blaming_input_shape(sample):
+        for layer in on_host.layers.values():
+            value, sample = graph.add_layer(layer, value, sample)
     graph.nodes.append(onnx.helper.make_node("Identity", [value], ["scores"]))
 
     ends = [

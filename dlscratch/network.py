@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from dlscratch import _architecture, _labels, _model_file
 from dlscratch._arrays import as_array, place, whole_number
-from dlscratch._files import DataError, PathLike, damaged
-from dlscratch._inspection import repeatable, summary_table
-from dlscratch._parameters import Inventory, LiveArrays, is_built_in, numbered
+from dlscratch._files import PathLike
+from dlscratch._parameters import Inventory, LiveArrays, numbered
+from dlscratch._repeatable import repeatable
+from dlscratch._summary import summary_table
 from dlscratch.backend import Array, _resolve, _working_on, device_of, to_device
 from dlscratch.config import _validated, get_config
 from dlscratch.gradient import numerical_gradient
@@ -22,6 +23,7 @@ from dlscratch.layers._protocol import Layer, require_layer, run_backward, run_f
 __all__ = ["Network", "load_network"]
 
 _Self = TypeVar("_Self", bound="Network")
+_METHODS = ("predict", "loss", "accuracy", "gradient")
 
 
 class Network:
@@ -69,6 +71,15 @@ class Network:
     def gradient(self, x: ArrayLike, t: ArrayLike) -> dict[str, Array]:
         """Return dL/dp for every parameter, by backpropagation in training mode."""
         return self._loss_and_gradient(x, t)[1]
+
+    def _loss_and_gradient(self, x: ArrayLike, t: ArrayLike) -> tuple[Array, dict[str, Array]]:
+        with _working_on(self.device):
+            with self._inventory.watching(x):
+                loss = self.loss(x, t, train_flg=True)
+                dout = self.last_layer.backward(1)
+                for layer in reversed(self.layers.values()):
+                    dout = run_backward(layer, dout)
+            return loss, self._with_decay(self._inventory.lasting_gradients())
 
     def numerical_gradient(self, x: ArrayLike, t: ArrayLike) -> dict[str, Array]:
         """Return the same as `gradient` by finite differences, which is slow but hard to get wrong.
@@ -128,38 +139,13 @@ class Network:
 
     def save_params(self, path: PathLike = "params.npz") -> None:
         """Write the parameters, the state, the list of layers and `info` as an .npz file."""
-        _model_file.write(path, {**self.params, **self.state}, self._records())
+        _model_file.write(path, {**self.params, **self.state}, _records_of(self))
 
     def load_params(self, path: PathLike = "params.npz") -> None:
         """Read a file from `save_params`, or one of the book's .pkl weight files."""
         file = _model_file.read(path)
         file.fill(self.params, self.state)
         self.info.update(file.records.get("info", {}))
-
-    def _records(self) -> dict[str, Any]:
-        names = {id(array): name for name, array in {**self.params, **self.state}.items()}
-        network = {
-            "layers": {n: _architecture.describe(layer, names) for n, layer in self.layers.items()},
-            "last_layer": _architecture.describe(self.last_layer, names),
-            "weight_decay_lambda": self.weight_decay_lambda,
-        }
-        if getattr(self.predict, "__func__", None) is not Network.predict:
-            network["own_code"] = type(self).__name__
-        return {"network": network, "info": self.info}
-
-    def _loss_and_gradient(self, x: ArrayLike, t: ArrayLike) -> tuple[Array, dict[str, Array]]:
-        inventory = self._inventory
-        with _working_on(self.device):
-            with inventory.watching(x):
-                loss = self.loss(x, t, train_flg=True)
-                dout = self.last_layer.backward(1)
-                for layer in reversed(self.layers.values()):
-                    dout = run_backward(layer, dout)
-            grads = inventory.gradients()
-            for name, slot in inventory.params.items():
-                if not is_built_in(slot.layer):  # which may overwrite its gradient next time
-                    grads[name] = as_array(grads[name]).copy()
-            return loss, self._with_decay(grads)
 
     def _decayed(self) -> dict[str, Array]:
         slots = self._inventory.params.items() if self.weight_decay_lambda else ()
@@ -218,23 +204,18 @@ class Network:
 
 def load_network(path: PathLike) -> Network:
     """Build the network that `save_params` wrote, on the configured device and in its dtype."""
-    file = _model_file.read(path)
-    advice = "build the network in code, and call its load_params"
-    if "network" not in file.records:
-        raise DataError(f"{path} has no list of layers; if it holds a model's weights, {advice}")
-    try:
-        saved = file.records["network"]
-        if "own_code" in saved:
-            raise _architecture.OwnLayerError(saved["own_code"])
-        layers = {n: _architecture.build(one, file.weights) for n, one in saved["layers"].items()}
-        last_layer = _architecture.build(saved["last_layer"], file.weights)
-        net = Network(layers, last_layer, saved["weight_decay_lambda"])
-        net.info.update(file.records["info"])
-    except _architecture.OwnLayerError as error:
-        raise DataError(f"{path} uses {error}, which is not the library's code; {advice}") from None
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise damaged(file.path, repr(error)) from error
+    net = _architecture.build_network(_model_file.read(path), Network)
     return net._convert(get_config().device, get_config().dtype)
+
+
+def _records_of(net: Network) -> dict[str, Any]:
+    return _architecture.describe_network(net, has_own_code="predict" in _own_methods(net))
+
+
+def _own_methods(net: Any) -> list[str]:
+    """Name the methods that a reader has written or replaced, so we cannot know what they do."""
+    found = {name: getattr(net, name) for name in _METHODS if hasattr(net, name)}
+    return [n for n in found if getattr(found[n], "__func__", None) is not getattr(Network, n)]
 
 
 def _in_batches(predict: Callable[[Array], Array], x: ArrayLike, batch_size: int) -> Array:

@@ -1,10 +1,7 @@
 """The training loop."""
 
 import contextlib
-import copy
 import math
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -14,14 +11,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 from tqdm.auto import tqdm
 
-from dlscratch import _checkpoint, _labels, optimizers, schedules
-from dlscratch._arrays import as_array, place, whole_number
+from dlscratch import _checkpoint, _labels
+from dlscratch._arrays import whole_number
+from dlscratch._ctrl_c import deferring_ctrl_c
 from dlscratch._files import PathLike
+from dlscratch._trainer_inputs import check_targets, optimizer_from, refuse_uncalled, resident
 from dlscratch.backend import Array, _working_on, device_of, to_device, to_numpy
 from dlscratch.config import _new_generator
 from dlscratch.fast import accelerate
 from dlscratch.fast._plan import is_plain_network
-from dlscratch.layers import SigmoidWithLoss, SoftmaxWithLoss
 from dlscratch.network import Network, _in_batches
 from dlscratch.schedules import Schedule
 
@@ -77,22 +75,19 @@ class Trainer:
         self.network, self.plan = network, accelerate(network)
         self.epochs = whole_number("epochs", epochs)
         self.batch_size = whole_number("mini_batch_size", mini_batch_size)
-        self.optimizer = _optimizer(optimizer, optimizer_param)
+        self.optimizer = optimizer_from(optimizer, optimizer_param)
         if evaluate_sample_num_per_epoch is not None:
             whole_number("evaluate_sample_num_per_epoch", evaluate_sample_num_per_epoch)
         self.evaluate_sample_num_per_epoch, self.verbose = evaluate_sample_num_per_epoch, verbose
-        if isinstance(augment, type):
-            raise TypeError(f"augment is the class {augment.__name__}; write {augment.__name__}()")
-        if schedule is not None and any(schedule is f for f in vars(schedules).values()):
-            raise TypeError(f"schedule needs what {schedule.__name__}(...) returns; call it")
+        refuse_uncalled(schedule, augment)
         self.schedule, self.augment, self.max_grad_norm = schedule, augment, max_grad_norm
 
         self._device = device_of(next(iter(network.params.values()), None))
         with _working_on(self._device):
-            self.x_train, self.t_train = self._resident("train", x_train, t_train)
-            self.x_test, self.t_test = self._resident("test", x_test, t_test)
-            self._classifies = self._check_targets(self.x_train, self.t_train)
-            self._classifies &= self._check_targets(self.x_test, self.t_test)
+            self.x_train, self.t_train = resident(network, self._device, "train", x_train, t_train)
+            self.x_test, self.t_test = resident(network, self._device, "test", x_test, t_test)
+            self._classifies = check_targets(network, self.x_train, self.t_train)
+            self._classifies &= check_targets(network, self.x_test, self.t_test)
 
         self.iter_per_epoch = math.ceil(len(self.x_train) / self.batch_size)
         self.current_iter = self.current_epoch = 0
@@ -127,7 +122,7 @@ class Trainer:
             disable=None if self.verbose else True,
         )  # fmt: skip
         next_read = 0.0
-        with bar, _deferring_ctrl_c(self.checkpoint is not None) as was_pressed:
+        with bar, deferring_ctrl_c(self.checkpoint is not None) as was_pressed:
             for _ in steps:
                 self.train_step()
                 if was_pressed.is_set():
@@ -232,104 +227,26 @@ class Trainer:
                 raise self._diverged(f"{name} is not finite after step {self.current_iter}")
         self.current_epoch += 1
 
-        some, at_once = (
-            slice(self.evaluate_sample_num_per_epoch),
-            _EVALUATION_BATCH[self._device[:3]],
-        )
         report = {"train loss": float(np.mean(self._losses[-self.iter_per_epoch :]))}
-        x, t = self.x_test[some], self.t_test[some]
-        if is_plain_network(self.network):  # one pass then gives both loss and accuracy
-            scores = _in_batches(self.plan.predict, x, at_once)
-            self.test_loss_list.append(float(self.network._loss_of(scores, t)))
-            report["test loss"] = self.test_loss_list[-1]
-        if self._classifies:
-            if is_plain_network(self.network):
-                self.test_acc_list.append(self.network._accuracy_of(scores, t))
-            else:
-                self.test_acc_list.append(float(self.network.accuracy(x, t)))
-            x, t = self.x_train[some], self.t_train[some]
-            self.train_acc_list.append(float(self.plan.accuracy(x, t, at_once)))
-            report["train accuracy"] = self.train_acc_list[-1]
-            report["test accuracy"] = self.test_acc_list[-1]
+        report |= self._evaluate()
         if self.verbose:
             figures = "  ".join(f"{name} {value:.4f}" for name, value in report.items())
             tqdm.write(f"epoch {self.current_epoch}/{self.epochs}  {figures}")
 
-    def _resident(self, name: str, x: ArrayLike, t: ArrayLike) -> tuple[Array, Array]:
-        """Check one set of data, and put it on the network's device for good."""
-        x, t = as_array(x), as_array(t)
-        if x.ndim == 0 or len(x) == 0 or x.shape[:1] != t.shape[:1]:
-            raise ValueError(
-                f"x_{name} has shape {x.shape} and t_{name} has shape {t.shape}; "
-                "they need the same number of samples, at least one, on their first axis"
-            )
-        for label, values in ((f"x_{name}", x), (f"t_{name}", t)):
-            if values.dtype.kind not in "biuf":
-                raise TypeError(f"{label} must hold numbers, but its type is {values.dtype}")
-            with _working_on(device_of(values)):
-                if not (np.isfinite(values.min()) and np.isfinite(values.max())):
-                    raise ValueError(f"{label} holds NaN or infinite values")
-        if isinstance(self.network, Network) and x.dtype.kind == "f":
-            x = place(x, self._device, self.network.dtype)
-        return to_device(x, self._device), to_device(t, self._device)
-
-    def _check_targets(self, x: Array, t: Array) -> bool:
-        """Check every target once, so that the steps need not. Return whether they are classes."""
-        if not isinstance(self.network, Network):
-            # Only its own loss knows the valid range, so show it the lowest and highest targets.
-            rows = t.reshape(len(t), -1)
-            extremes = np.stack([rows.min(axis=1).argmin(), rows.max(axis=1).argmax()])
-            copy.deepcopy(self.network).loss(x[extremes], t[extremes])
-            return hasattr(self.network, "accuracy")
-
-        net = self.network
-        sample = net.predict(x[:1])
-        scores = np.broadcast_to(sample, (len(t), *sample.shape[1:]))
-        with np.errstate(all="ignore"):
-            net.last_layer.forward(scores, t)
-        if isinstance(net.last_layer, SoftmaxWithLoss | SigmoidWithLoss):
-            return True
-        try:
-            net._accuracy_of(scores, t)
-        except _labels.LabelError:
-            return False
-        return True
-
-
-@contextlib.contextmanager
-def _deferring_ctrl_c(is_wanted: bool) -> Iterator[threading.Event]:
-    """Note the first Ctrl-C instead of raising it, since half a step cannot be saved."""
-    was_pressed = threading.Event()
-    is_main = threading.current_thread() is threading.main_thread()
-    if not (
-        is_wanted and is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    ):
-        yield was_pressed
-        return
-
-    def note(*_: Any) -> None:
-        was_pressed.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second one stops at once
-
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield was_pressed
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-def _optimizer(optimizer: Any, settings: Mapping[str, Any] | None) -> Any:
-    if settings is not None and not isinstance(settings, Mapping):
-        raise TypeError(f"optimizer_param must be a dict, such as {{'lr': {settings!r}}}")
-    if isinstance(optimizer, str):
-        named = {name.lower(): name for name in optimizers.__all__ if name[0].isupper()}
-        if optimizer.lower() not in named:
-            raise ValueError(f"unknown optimizer {optimizer!r}; use {', '.join(named.values())}")
-        optimizer = getattr(optimizers, named[optimizer.lower()])
-    if isinstance(optimizer, type):
-        return optimizer(**(settings or {}))
-    if not hasattr(optimizer, "update"):
-        raise TypeError(f"an optimizer needs update(params, grads), and {optimizer!r} has none")
-    if settings:
-        raise ValueError("optimizer_param is for a named optimizer; this one is already made")
-    return optimizer
+    def _evaluate(self) -> dict[str, float]:
+        """Add to the lists of results, and return what was added."""
+        net, report = self.network, {}
+        some = slice(self.evaluate_sample_num_per_epoch)
+        at_once = _EVALUATION_BATCH[self._device[:3]]
+        x, t, scores = self.x_test[some], self.t_test[some], None
+        if is_plain_network(net):  # one pass then gives both loss and accuracy
+            scores = _in_batches(self.plan.predict, x, at_once)
+            self.test_loss_list.append(float(net._loss_of(scores, t)))
+            report["test loss"] = self.test_loss_list[-1]
+        if self._classifies:
+            on_test = net.accuracy(x, t) if scores is None else net._accuracy_of(scores, t)
+            on_train = self.plan.accuracy(self.x_train[some], self.t_train[some], at_once)
+            self.test_acc_list.append(float(on_test))
+            self.train_acc_list.append(float(on_train))
+            report |= {"train accuracy": float(on_train), "test accuracy": float(on_test)}
+        return report

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 from typing import Any
 
+from dlscratch._text import how_to_install
 from dlscratch.backend import Array
 from dlscratch.bench._timing import Job
 
@@ -21,7 +22,7 @@ def jax_softmax(x: Array) -> Job | str:
 
 def _missing(package: str) -> str | None:
     is_there = importlib.util.find_spec(package) is not None
-    return None if is_there else f'needs {package}: pip install ".[peers]"'
+    return None if is_there else f"needs {package}; {how_to_install('peers')}"
 
 
 def _torch_matmul(a: Array, b: Array) -> Job:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dlscratch import _inspection
+from dlscratch import _text
 from dlscratch.bench._timing import Timing
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def table(timings: Sequence[Timing], title: str = "", flops: int | None = None) 
     for row in statistics(timings, flops):
         verdict = row.get("skipped") or ("agrees" if row["agrees"] else "DIFFERS")
         lines.append([row["name"], *(_digits(row.get(key)) for key in keys), verdict])
-    return _inspection.table(lines, "<" + ">" * len(keys) + "<")
+    return _text.table(lines, "<" + ">" * len(keys) + "<")
 
 
 def draw(panels: Mapping[str, Sequence[Timing]]) -> "Figure":

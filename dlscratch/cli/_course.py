@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from dlscratch._bundled import bundled_folder
-from dlscratch._inspection import table
+from dlscratch._text import how_to_install, table
 
 _COURSE = (
     "ch02_perceptron",
@@ -78,9 +78,7 @@ def _notebook(script: str) -> str:
     try:
         import jupytext
     except ImportError:
-        sys.exit(
-            'dlscratch: notebooks need jupytext; in its folder run: pip install ".[notebooks]"'
-        )
+        sys.exit(f"dlscratch: notebooks need jupytext; {how_to_install('notebooks')}")
     notebook = jupytext.reads(_DEVICE_CELL + script, fmt="py:percent")
     notebook.metadata = {
         "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dlscratch._gpu import _first_line
-from dlscratch._inspection import table
+from dlscratch._text import first_line, how_to_install, table
 from dlscratch.config import using_config
 from dlscratch.fast import accelerate
 from dlscratch.fast._plan import _cpu_kernels
@@ -70,9 +69,9 @@ def _gpu_rows(fixes: list[str]) -> Iterator[Row]:
         import cupy
     except ImportError as error:
         is_absent = getattr(error, "name", None) == "cupy"
-        yield "CuPy", "not installed" if is_absent else f"fails to import ({_first_line(error)})"
+        yield "CuPy", "not installed" if is_absent else f"fails to import ({first_line(error)})"
         fixes.append(
-            f"for an NVIDIA GPU, {_install(12)} (or, with a driver for CUDA 13, {_extra(13)})"
+            f'for an NVIDIA GPU, {_install(12)} (or, with a driver for CUDA 13, ".[gpu-cuda13]")'
         )
         fixes.extend(_wsl_fix())
         return
@@ -101,7 +100,7 @@ def _card_rows(cupy: Any, major: int, fixes: list[str]) -> Iterator[Row]:
         count = cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
         count = 0
-        yield "cards", _first_line(error)
+        yield "cards", first_line(error)
     if count == 0:
         fixes.append("the driver finds no card; check nvidia-smi and CUDA_VISIBLE_DEVICES")
     for card in range(count):
@@ -148,12 +147,8 @@ def _tried(trial: Callable[[], bool], device: Any = None) -> str:
         with device or contextlib.nullcontext():
             return "works" if trial() else "FAILS: a wrong result"
     except Exception as error:  # whatever goes wrong is what we are here to report
-        return f"FAILS: {_first_line(error)}"
-
-
-def _extra(major: int) -> str:
-    return '".[gpu]"' if major == 12 else f'".[gpu-cuda{major}]"'
+        return f"FAILS: {first_line(error)}"
 
 
 def _install(major: int) -> str:
-    return f"in the dlscratch folder run: pip install {_extra(major)}"
+    return how_to_install("gpu" if major == 12 else f"gpu-cuda{major}")

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from dlscratch._files import DataError
+from dlscratch._text import say
 from dlscratch.backend import Array, to_numpy
 from dlscratch.config import set_config
 from dlscratch.datasets._examples import Shape, image_shape
@@ -38,7 +39,7 @@ def predict(options: argparse.Namespace) -> None:
                 else fitted(open_picture(path), shape) / 255
             )
         except (DataError, OSError) as error:
-            print(f"dlscratch: {error}", file=sys.stderr)
+            say(str(error))
             continue
         answers = _answers(net, to_numpy(net.predict(x.reshape(1, *input_shape))).ravel())
         print(f"{path}: {', '.join(answers[: options.top])}")

@@ -1,13 +1,13 @@
 """What every reader gives, and turning arrays of any usual form into that."""
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dlscratch._files import DataError
+from dlscratch._text import say
 from dlscratch.backend import Array
 
 Shape = tuple[int, ...]
@@ -66,10 +66,6 @@ def as_bytes(pixels: Array, where: str) -> Array:
         say(f"{where} runs only up to {high:g}, but is read as pixels from 0 to 255, and rounded")
     scaled = np.multiply(pixels, 255 if high <= 1 else 1, dtype=np.float32)
     return np.rint(scaled, out=scaled).astype(np.uint8)
-
-
-def say(message: str) -> None:
-    print(f"dlscratch: {message}", file=sys.stderr)
 
 
 def _as_images(pixels: Array, where: str) -> Array:

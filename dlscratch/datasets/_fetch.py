@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dlscratch._files import DataError, TooLargeError
+from dlscratch._text import say
 from dlscratch.datasets._catalogue import NAMED_SETS, identify
-from dlscratch.datasets._examples import Parts, say
+from dlscratch.datasets._examples import Parts
 from dlscratch.datasets._paths import read_path
 
 _SYSTEM_FOLDER = Path("/usr/share/datasets")  # where Debian's dataset-* packages install

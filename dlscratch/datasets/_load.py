@@ -10,10 +10,11 @@ import numpy as np
 from dlscratch._arrays import whole_number
 from dlscratch._bundled import bundled_folder
 from dlscratch._files import MAX_GIB, DataError, PathLike
+from dlscratch._text import say
 from dlscratch.backend import Array, to_device
 from dlscratch.config import get_config
 from dlscratch.datasets._catalogue import NAMED_SETS, identify
-from dlscratch.datasets._examples import Examples, Parts, Shape, say
+from dlscratch.datasets._examples import Examples, Parts, Shape
 from dlscratch.datasets._fetch import fetch, plain
 from dlscratch.datasets._paths import all_examples, read_file, read_path
 from dlscratch.datasets._pictures import resized

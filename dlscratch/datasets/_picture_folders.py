@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from dlscratch._files import require_within_limit
-from dlscratch.datasets._examples import Examples, Parts, say
+from dlscratch._text import say
+from dlscratch.datasets._examples import Examples, Parts
 from dlscratch.datasets._pictures import fitted, open_picture
 
 PICTURE_SUFFIXES = {

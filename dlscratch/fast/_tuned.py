@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from numpy.typing import ArrayLike
 
 from dlscratch._arrays import as_array
-from dlscratch._inspection import table
+from dlscratch._text import table
 from dlscratch.backend import Array, _working_on, to_device
 from dlscratch.fast._parts import Snapshot, TunedLayers, TunedLoss, TunedUpdate, Workshop
 from dlscratch.fast._stages import is_tunable_loss, is_tunable_optimizer

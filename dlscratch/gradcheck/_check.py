@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dlscratch import _labels
-from dlscratch._inspection import Reset, repeatable
+from dlscratch._repeatable import Reset, repeatable
 from dlscratch.backend import Array, _working_on, device_of, to_device, to_numpy
 from dlscratch.gradcheck._diagnosis import malformed
 from dlscratch.gradcheck._probe import Precision, Probe

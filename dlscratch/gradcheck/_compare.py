@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dlscratch._arrays import as_float
-from dlscratch._inspection import repeatable
 from dlscratch._parameters import walk
+from dlscratch._repeatable import repeatable
 from dlscratch.backend import Array, _resolve, _working_on, to_device, to_numpy
 from dlscratch.gradcheck._copies import float64_copy
 from dlscratch.gradcheck._diagnosis import likely_cause, malformed

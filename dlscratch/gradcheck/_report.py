@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from dlscratch._inspection import table
+from dlscratch._text import table
 
 Status = Literal["passed", "failed", "inconclusive"]
 

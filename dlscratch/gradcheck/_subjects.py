@@ -13,7 +13,7 @@ from dlscratch._parameters import Inventory, LiveArrays, walk
 from dlscratch.backend import Array, device_of, to_device, to_numpy
 from dlscratch.gradcheck._copies import float64_copy
 from dlscratch.layers._protocol import Layer, is_layer, takes_mode
-from dlscratch.network import Network
+from dlscratch.network import Network, _own_methods
 
 
 class Subject:
@@ -177,7 +177,7 @@ class NetworkSubject(Subject):
 
     def gradients(self, dout: Array) -> dict[str, Any]:
         # Only our own `predict` is sure to hand x straight to the first layer.
-        is_plain = getattr(type(self.target), "predict", None) is Network.predict
+        is_plain = isinstance(self.target, Network) and "predict" not in _own_methods(self.target)
         first = list(self.target.layers.values())[:1] if is_plain else []
         with recording(first, "backward") as calls:
             grads = dict(self._call(self.target.gradient))

@@ -7,7 +7,6 @@ needed. It serves every shape, so the cost of compiling is paid once for each ma
 import functools
 import hashlib
 import inspect
-import sys
 import types as python_types
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +17,7 @@ import numpy as np
 from numba import types
 from numba.core import event
 
+from dlscratch._text import say_once
 from dlscratch.fast.cpu.machine import LANES
 
 # Kernels annotate each argument with one of these, or with `int`.
@@ -74,16 +74,8 @@ def _sources_digest() -> str:
 class _CompilingNotice(event.Listener):
     """Explains the wait. Numba runs no compiler pass when it finds a kernel in its cache."""
 
-    given = False
-
     def on_start(self, _: Any) -> None:
-        if not self.given:
-            self.given = True
-            print(
-                "dlscratch: compiling kernels for this CPU; later runs load them from disk",
-                file=sys.stderr,
-                flush=True,
-            )
+        say_once("compiling kernels for this CPU; later runs load them from disk")
 
     def on_end(self, _: Any) -> None:
         pass

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dlscratch._gpu import _first_line
+from dlscratch._text import first_line
 from dlscratch.backend import Array
 
 FOLDER = Path(__file__).parent / "kernels"
@@ -57,7 +57,7 @@ def compile_all() -> str | None:
         for file in sorted(FOLDER.glob("*.cu")):
             module(source_of(file.name))
     except Exception as error:  # NVRTC, its loader and the driver each have errors of their own
-        return f"the CUDA kernels do not compile ({_first_line(error)})"
+        return f"the CUDA kernels do not compile ({first_line(error)})"
     return None
 
 

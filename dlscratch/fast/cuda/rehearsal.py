@@ -16,6 +16,7 @@ from pathlib import Path
 from dlscratch import _architecture
 from dlscratch._files import replacing
 from dlscratch._parameters import Inventory
+from dlscratch._text import say
 from dlscratch.fast.cuda import device
 from dlscratch.layers._protocol import Layer
 
@@ -50,7 +51,7 @@ def _plain(number: object) -> object:
 
 def _ask_a_child(request: str) -> tuple[str | None, bool]:
     """Return the failure or None, and whether it would be the same another time."""
-    print("dlscratch: trying the GPU kernels for this network, once", file=sys.stderr, flush=True)
+    say("trying the GPU kernels for this network, once")
     command = [sys.executable, "-m", "dlscratch.fast.cuda.understudy"]
     places = filter(None, [os.environ.get("PYTHONPATH"), str(_PACKAGE.parent)])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(places), "DLSCRATCH_DEVICE": "cpu"}

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from dlscratch import _architecture, layers, optimizers
-from dlscratch._gpu import DeviceError, _first_line
+from dlscratch._gpu import DeviceError
+from dlscratch._text import first_line
 from dlscratch.backend import _resolve, _working_on, synchronize, to_device
 from dlscratch.fast import _trial, cuda
 from dlscratch.fast._stages import RULES
@@ -76,7 +77,7 @@ def main() -> None:
     except MemoryError as error:
         failure, is_lasting = f"the trial of the CUDA kernels ran out of memory ({error})", False
     except RuntimeError as error:  # CuPy's errors from CUDA, and a failure to capture
-        failure = f"the CUDA kernels failed their trial ({_first_line(error)})"
+        failure = f"the CUDA kernels failed their trial ({first_line(error)})"
         is_lasting = getattr(error.__cause__ or error, "status", None) not in _CARD_IS_BUSY
     print(json.dumps({"failure": failure, "is_lasting": is_lasting}), flush=True)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dlscratch._gpu import _first_line
+from dlscratch._text import first_line
 from dlscratch.backend import Array, _working_on
 from dlscratch.fast._plan import KernelError
 from dlscratch.fast.cuda import device
@@ -30,7 +30,7 @@ class Kernel:
                 module = device.module(device.source_of("fusion.cuh") + self.source)
                 self._function = module.get_function(loop.name)
         except Exception as error:  # NVRTC, its loader and the driver each have errors of their own
-            raise KernelError(f"the CUDA kernels do not compile ({_first_line(error)})") from error
+            raise KernelError(f"the CUDA kernels do not compile ({first_line(error)})") from error
 
     def __call__(self, *values: Any) -> list[Array]:
         loop, cupy = self._loop, device.cupy()

@@ -1,19 +1,16 @@
-"""Running layers in order to look at them, without disturbing training."""
+"""Running layers again and again on the same random numbers, without disturbing training."""
 
 import contextlib
-import copy
 import functools
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from dlscratch._parameters import Inventory, attributes_of, walk
-from dlscratch.backend import Array
+from dlscratch._parameters import attributes_of
 from dlscratch.layers import Dropout
-from dlscratch.layers._protocol import Layer, run_forward
 
 Reset = Callable[[], None]
 
@@ -63,27 +60,3 @@ def _reset_of(generator: Any) -> Reset:
     if hasattr(generator, "get_state"):
         return functools.partial(generator.set_state, generator.get_state(legacy=False))
     return functools.partial(generator.setstate, generator.getstate())
-
-
-def summary_table(layers: Mapping[str, Layer], inventory: Inventory, x: Array, device: str) -> str:
-    """Pass `x` through copies of the layers, and list what each gives and holds."""
-    rows = [("layer", "type", "output", "parameters"), ("input", "", str(x.shape[1:]), "")]
-    layers = copy.deepcopy(layers)
-    with repeatable((layer for _, layer in walk(layers)), device):
-        for name, layer in layers.items():
-            x = run_forward(layer, x, train_flg=False)
-            size = sum(
-                slot.value.size
-                for slot in inventory.params.values()
-                if f"{slot.layer_name}.".startswith(f"{name}.")
-            )
-            rows.append((name, type(layer).__name__, str(x.shape[1:]), f"{size:,}" if size else ""))
-    rows.append(("total", "", "", f"{sum(s.value.size for s in inventory.params.values()):,}"))
-    return table(rows, "<<<>")
-
-
-def table(rows: Sequence[Sequence[str]], alignments: str) -> str:
-    """Lay out rows of text in columns. `alignments` has a "<" or a ">" for each."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    formats = [f"{side}{width}" for side, width in zip(alignments, widths, strict=True)]
-    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)
