@@ -139,18 +139,18 @@ class DistributedTrainer(Trainer):
     def _step(self, part: slice) -> Array:
         net, group, picked = self.network, self.group, self._order[part]
         share = picked[group.rank :: group.size]
-        if hasattr(self.augment, "rng"):
-            seed = [self._augment_seed, self.current_iter, group.rank]
-            self.augment.rng = np.random.default_rng(seed)  # type: ignore[union-attr]
+        augment: Any = self.augment
+        if hasattr(augment, "rng"):
+            augment.rng = np.random.default_rng([self._augment_seed, self.current_iter, group.rank])
         # A short last batch can leave a rank with nothing. It then runs a sample that counts for 0.
-        loss, grads = self.plan._loss_and_gradient(
-            *self._batch(share if len(share) else picked[:1])
-        )
+        x, t = self._batch(share if len(share) else picked[:1])
 
-        mean = self._mean({"loss": loss, **grads, **net.state}, weight=len(share) / len(picked))
-        for name in net.state:
-            net.state[name][...] = mean[name]
-        self.plan._update(self.optimizer, {name: mean[name] for name in grads}, self.max_grad_norm)
+        with self.plan._code_for(x) as code:
+            loss, grads = code.loss_and_gradient(x, t)
+            mean = self._mean({"loss": loss, **grads, **net.state}, len(share) / len(picked))
+            for name in net.state:
+                net.state[name][...] = mean[name]
+            code.update(self.optimizer, {name: mean[name] for name in grads}, self.max_grad_norm)
         return mean["loss"]
 
     def _mean(self, arrays: Mapping[str, Any], weight: float) -> dict[str, Array]:

@@ -19,7 +19,7 @@ from dlscratch._trainer_inputs import check_targets, optimizer_from, refuse_unca
 from dlscratch.backend import Array, _working_on, device_of, to_device, to_numpy
 from dlscratch.config import _new_generator
 from dlscratch.fast import accelerate
-from dlscratch.fast._plan import is_plain_network
+from dlscratch.fast._textbook import is_plain_network
 from dlscratch.network import Network, _in_batches
 from dlscratch.schedules import Schedule
 

@@ -108,7 +108,6 @@ def forward_pass(*arguments: Any, call: _Call) -> _Pass:
 
 
 def _backward_pass(forward: _Pass, dout: Array) -> _Gradients:
-    """the gradient of a lifted layer, whose backward is not traced"""
     # The layer may have been called again since, so first it gets back what it knew then.
     with _attributes_set(forward.memories), _working_on(device_of(dout)):
         found = forward.call.backward(dout.copy(), forward.input_count)

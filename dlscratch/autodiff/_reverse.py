@@ -89,12 +89,8 @@ class _Tape(Trace):
         if out is None or out.dtype.kind in "biu" or operation in STEPWISE:
             return out
         if out.dtype.kind != "f" or not (operation in RULES or operation in JOINT_RULES):
-            what = (
-                f"np.{operation.__name__}" if isinstance(operation, np.ufunc) else operation.__doc__
-            )
-            raise TracingError(
-                f"grad has no derivative for {what if out.dtype.kind == 'f' else out.dtype}"
-            )
+            what = _name_of(operation) if out.dtype.kind == "f" else out.dtype
+            raise TracingError(f"grad has no derivative for {what}")
         sources = [x._node if self.owns(x) else None for x in arguments]
         return self._noted(_Entry(operation, out, values, settings, sources))
 
@@ -125,6 +121,13 @@ class _Tape(Trace):
     def _noted(self, entry: _Entry) -> Tracer:
         self.entries.append(entry)
         return Tracer(self, entry.out, len(self.entries) - 1)
+
+
+def _name_of(operation: Operation) -> str:
+    if isinstance(operation, np.ufunc):
+        return f"np.{operation.__name__}"
+    # Of the other operations, only those that fetch such a gradient lack a rule.
+    return "the gradient of a lifted layer, whose backward is not traced"
 
 
 def _pulled_back(entry: _Entry, g: Any) -> list[tuple[int, Any]]:

@@ -129,9 +129,8 @@ def _product_of_the_others(rows: Any) -> Any:
     filler = array_module(rows).ones((count, width % 2), dtype=rows.dtype)
     pairs = np.concatenate([rows, filler], axis=1).reshape(count, (width + 1) // 2, 2)
     other_pairs = _product_of_the_others(pairs[:, :, 0] * pairs[:, :, 1])
-    return (other_pairs[:, :, None] * pairs[:, :, ::-1]).reshape(count, width + width % 2)[
-        :, :width
-    ]
+    products = other_pairs[:, :, None] * pairs[:, :, ::-1]
+    return products.reshape(count, width + width % 2)[:, :width]
 
 
 RULES[op.reduce] = (_reduce,)

@@ -17,43 +17,20 @@ from numpy.typing import ArrayLike
 
 from dlscratch._arrays import place
 from dlscratch._bundled import bundled_folder
-from dlscratch._files import MAX_GIB, DataError, replacing
+from dlscratch._files import DataError, replacing
 from dlscratch.backend import Array, DeviceError, _working_on, limit_gpu_memory, to_device, to_numpy
+from dlscratch.cli._options import add_shared_options
 from dlscratch.cli._output import OutputFolder
-from dlscratch.cli._values import fraction, positive_float, positive_int, seed_value
 from dlscratch.config import get_config, seed, set_config
 from dlscratch.datasets import load_dataset
+from dlscratch.datasets._digits import are_like_mnist
 from dlscratch.datasets._load import Split, known_name
-from dlscratch.datasets._pictures import are_like_mnist
 from dlscratch.distributed import Group, join
 from dlscratch.fast import KernelError
 from dlscratch.network import Network
 from dlscratch.training import DivergedError, Trainer
 
 _QUICK_TRAIN, _QUICK_TEST = 4000, 1000
-_WHERE_THEY_APPLY: dict[str, dict[str, dict[str, Any]]] = {
-    "epochs": {"--epochs": {"type": positive_int, "help": "passes over the training set"}},
-    "kernels": {
-        "--kernels": {
-            "choices": ["auto", "always", "never"],
-            "help": "tuned kernels (default: auto)",
-        }
-    },
-    "data": {
-        "--data": {
-            "default": "mnist",
-            "help": "mnist (the default), fashion-mnist, kmnist, cifar10, or a file or folder",
-        },
-        "--image-size": {"type": positive_int, "metavar": "N", "help": "stretch the images to NxN"},
-        "--max-gib": {
-            "type": positive_float,
-            "default": MAX_GIB,
-            "help": "refuse data that unpacks to more than this (default: %(default)g)",
-        },
-    },
-    "resume": {"--resume": {"action": "store_true", "help": "go on from the last checkpoint"}},
-    "ranks": {},
-}
 
 
 class Chapter(argparse.ArgumentParser):
@@ -67,18 +44,7 @@ class Chapter(argparse.ArgumentParser):
         self, name: str, *takes: Literal["epochs", "kernels", "data", "resume", "ranks"]
     ) -> None:
         super().__init__(name)
-        add = self.add_argument
-        add("--device", help="cpu, gpu, gpu:1 or auto (default: $DLSCRATCH_DEVICE, else cpu)")
-        add("--seed", type=seed_value, default=0, help="for weights and shuffles (default: 0)")
-        add("--quick", action="store_true", help="a short run on a little of the data")
-        add("--out", type=Path, metavar="DIR", help=f"for the results (default: runs/{name})")
-        add("--show", action="store_true", help="also open the figures in windows at the end")
-        add(
-            "--gpu-memory-fraction", type=fraction, metavar="F", help="use at most this of the card"
-        )
-        for option in takes:
-            for flag, settings in _WHERE_THEY_APPLY[option].items():
-                add(flag, **settings)
+        add_shared_options(self, takes)
         self._takes_ranks = "ranks" in takes
         self._group: Group | None = None
         self._data_info: dict[str, Any] = {}

@@ -15,7 +15,7 @@ import numpy as np
 from dlscratch._text import first_line, how_to_install, table
 from dlscratch.config import using_config
 from dlscratch.fast import accelerate
-from dlscratch.fast._plan import _cpu_kernels
+from dlscratch.fast._availability import cpu_obstacle
 from dlscratch.layers import Relu
 from dlscratch.network import Network
 
@@ -34,25 +34,23 @@ def doctor(_: argparse.Namespace) -> None:
 
 def _host_rows(fixes: list[str]) -> Iterator[Row]:
     config: Any = np.show_config(mode="dicts")
-    blas, simd = (
-        config.get("Build Dependencies", {}).get("blas", {}),
-        config.get("SIMD Extensions", {}),
-    )
+    blas = config.get("Build Dependencies", {}).get("blas", {})
+    simd = config.get("SIMD Extensions", {})
     features = filter(
         _VECTOR_FEATURES.fullmatch, [*simd.get("baseline", []), *simd.get("found", [])]
     )
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     yield "NumPy", f"{np.__version__}, with {blas.get('name', 'no BLAS')} {blas.get('version', '')}"
-    if isinstance(kernels := _cpu_kernels(), str):
-        fixes.append(kernels)
+    if obstacle := cpu_obstacle():
+        fixes.append(obstacle)
         yield "CPU vectors", " ".join(features) or "none known"
         yield "Numba", "not usable"
         return
-    known = sorted(
-        filter(_VECTOR_FEATURES.fullmatch, {name.upper() for name in kernels.machine.features()})
-    )
+    from dlscratch.fast.cpu import machine
+
+    known = sorted(filter(_VECTOR_FEATURES.fullmatch, map(str.upper, machine.features())))
     yield "CPU vectors", " ".join(known or features) or "none known"
-    yield "Numba", f"{importlib.import_module('numba').__version__}: {kernels.describe()}"
+    yield "Numba", f"{importlib.import_module('numba').__version__}: {machine.describe()}"
     with using_config(device="cpu", dtype="float32"):
         plan = accelerate(Network([Relu()]), "always")
         yield "  a kernel", _tried(lambda: plan.predict([[-1, 2]]).tolist() == [[0, 2]])

@@ -11,8 +11,9 @@ from dlscratch._files import DataError
 from dlscratch._text import say
 from dlscratch.backend import Array, to_numpy
 from dlscratch.config import set_config
+from dlscratch.datasets._digits import read_digit, shrunk
 from dlscratch.datasets._examples import Shape, image_shape
-from dlscratch.datasets._pictures import fitted, open_picture, read_digit, shrunk
+from dlscratch.datasets._pictures import fitted, open_picture
 from dlscratch.export import to_onnx
 from dlscratch.functions import sigmoid, softmax
 from dlscratch.layers import SigmoidWithLoss, SoftmaxWithLoss

@@ -81,9 +81,8 @@ def load_dataset(
     def converted(x: Array, t: Array) -> Split:
         x = np.divide(x, 255, dtype=config.dtype, order="C") if normalize else x.copy()
         t = (t[:, None] == np.arange(len(class_names))).astype(config.dtype) if one_hot_label else t
-        return to_device(x.reshape(len(x), -1) if flatten else x, config.device), to_device(
-            t, config.device
-        )
+        x = x.reshape(len(x), -1) if flatten else x
+        return to_device(x, config.device), to_device(t, config.device)
 
     dataset = Dataset((converted(train.images, labels[0]), converted(test.images, labels[1])))
     dataset.class_names, dataset.image_shape = class_names, train.images.shape[1:]

@@ -1,39 +1,14 @@
-"""Picture files: opening them as they look, and preparing a drawing as MNIST was prepared."""
+"""Picture files: opening them as they look, and resizing them."""
 
 import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageFilter, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
-from dlscratch._files import DataError, PathLike, damaged
+from dlscratch._files import DataError, damaged
 from dlscratch.backend import Array
 from dlscratch.datasets._examples import Shape
-
-_FRAME, _BOX = 28, 20  # MNIST fits each digit into a box, and centres its mass in a frame
-_WORKING_SIZE = 400
-_INK = 0.25  # of the strongest contrast; what is fainter does not count as part of the digit
-
-
-def read_digit(image_file: PathLike) -> Array:
-    """Return a drawing or photo of one digit as float32 (1, 1, 28, 28), in the style of MNIST.
-
-    That is light on dark, cropped, fitted into 20x20 pixels and centred by its mass.
-    """
-    picture = open_picture(Path(image_file).expanduser())
-    picture.thumbnail((_WORKING_SIZE * 2, _WORKING_SIZE * 2), Image.Resampling.BOX)
-    ink = _ink(np.asarray(picture.convert("RGB"), np.float32))
-    if ink.max() < 12:
-        raise DataError(f"{image_file} is blank: nothing in it stands out from the background")
-    ink = _cropped(_bold_enough(_cropped(ink / ink.max())))
-    ink = np.clip((ink / np.quantile(ink[ink > _INK], 0.9) - 0.08) / 0.92, 0, 1)
-
-    height, width = (max(round(side * _BOX / max(ink.shape)), 1) for side in ink.shape)
-    small = Image.fromarray(ink.astype(np.float32)).resize(
-        (width, height), Image.Resampling.LANCZOS
-    )
-    digit = np.clip(np.asarray(small), 0, None)
-    return _centred(np.clip(digit / min(digit.max(), 1), 0, 1))[None, None]
 
 
 def open_picture(path: Path) -> Image.Image:
@@ -59,27 +34,12 @@ def fitted(picture: Image.Image, shape: Shape) -> Array:
     return pixels.reshape(height, width, -1).transpose(2, 0, 1)
 
 
-def shrunk(digit: Array, shape: Shape) -> Array:
-    """Return a float (1, 28, 28) digit in another shape, (C, H, W), by averaging."""
-    picture = Image.fromarray(digit[0]).resize((shape[2], shape[1]), Image.Resampling.BOX)
-    return np.broadcast_to(np.asarray(picture), shape)
-
-
 def resized(images: Array, size: int) -> Array:
     pictures = (
         Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0))
         for image in images
     )
     return np.stack([fitted(picture, (images.shape[1], size, size)) for picture in pictures])
-
-
-def are_like_mnist(images: Array) -> bool:
-    """Whether `read_digit` gives pictures of the same kind as these, (N, C, H, W)."""
-    if images.shape[1:] != (1, _FRAME, _FRAME):
-        return False
-    lit = images[:500, 0] > images[:500].max() / 2
-    extents = np.maximum(lit.any(axis=1).sum(axis=1), lit.any(axis=2).sum(axis=1))
-    return bool(np.mean((extents <= _BOX) & (extents >= _BOX - 3)) > 0.9)
 
 
 def _opaque(picture: Image.Image) -> Image.Image:
@@ -99,64 +59,3 @@ def _opaque(picture: Image.Image) -> Image.Image:
     is_pale_ink = cover.mean() < 128 and (brightness * cover).sum() > 160 * cover.sum()
     ground = Image.new("RGBA", picture.size, "black" if is_pale_ink else "white")
     return Image.alpha_composite(ground, picture).convert(mode)
-
-
-def _ink(colours: Array) -> Array:
-    """Return how far each pixel is from the paper, which may be unevenly lit. colours: (H, W, 3)"""
-    height, width, _ = colours.shape
-    v, u = np.meshgrid(np.linspace(-1, 1, height), np.linspace(-1, 1, width), indexing="ij")
-    terms = np.stack([np.ones_like(u), u, v, u * u, u * v, v * v], axis=-1)
-    step = max(min(height, width) // 50, 1)
-    known, seen = terms[::step, ::step].reshape(-1, 6), colours[::step, ::step].reshape(-1, 3)
-
-    edges = np.concatenate([colours[0], colours[-1], colours[:, 0], colours[:, -1]])
-    darkest, lightest = np.quantile(colours.mean(axis=-1), [0.2, 0.8])
-    if lightest - darkest > 0.7 * np.ptp(colours.mean(axis=-1)):
-        # Cropped so tightly that ink and paper are both common. Paper is more often light.
-        is_light = np.mean(edges.mean(axis=-1) > (darkest + lightest) / 2) > 0.3
-        return np.clip(
-            lightest - colours.mean(axis=-1) if is_light else colours.mean(axis=-1) - darkest,
-            0,
-            None,
-        )
-
-    # Fit a smooth surface to the pixels that are nearest to it, which leaves the strokes out.
-    surface = np.zeros((6, 3))
-    surface[0] = np.median(np.concatenate([edges, seen]), axis=0)
-    for _ in range(4):
-        distance = np.abs(seen - known @ surface).max(axis=1)
-        is_paper = distance <= max(2 * np.median(distance), 2)
-        surface += np.linalg.lstsq(known[is_paper], (seen - known @ surface)[is_paper], rcond=1e-3)[
-            0
-        ]
-    ink = np.abs(colours - terms @ surface).max(axis=-1)
-    return np.clip(ink - 2 * np.median(ink), 0, None)  # the grain of the paper
-
-
-def _cropped(ink: Array) -> Array:
-    """Cut out the digit, leaving out specks that lie apart from it."""
-    radius = max(ink.shape) / 60
-    marks = Image.fromarray(np.uint8(255) * (ink > _INK))
-    density = np.asarray(marks.filter(ImageFilter.BoxBlur(radius)), np.float32)
-    solid = (ink > _INK) & (density >= 0.3 * np.median(density[ink > _INK]))
-    rows, columns = np.flatnonzero(solid.any(axis=1)), np.flatnonzero(solid.any(axis=0))
-    return ink[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-
-
-def _bold_enough(ink: Array) -> Array:
-    """Widen the line of a fine pen, which would fade away when shrunk."""
-    marks = np.pad(ink > _INK, margin := max(ink.shape) // 10 + 1)
-    outline = np.diff(marks, axis=0).sum() + np.diff(marks, axis=1).sum()
-    if 2 * marks.sum() / outline > 0.04 * max(ink.shape):
-        return ink
-    spread = Image.fromarray(np.uint8(255) * marks).filter(ImageFilter.BoxBlur(0.45 * margin))
-    return (np.asarray(spread) > 1).astype(np.float32)
-
-
-def _centred(digit: Array) -> Array:
-    frame, corner = np.zeros((_FRAME, _FRAME), np.float32), []
-    for axis, side in enumerate(digit.shape):
-        centre = np.average(np.arange(side), weights=digit.sum(axis=1 - axis))
-        corner.append(int(np.clip(round(_FRAME / 2 - centre), 0, _FRAME - side)))
-    frame[corner[0] : corner[0] + digit.shape[0], corner[1] : corner[1] + digit.shape[1]] = digit
-    return frame

@@ -59,22 +59,32 @@ class Workshop:
             self._has_rehearsed = True
 
 
-class Snapshot:
-    """Tells cheaply that no array or setting of a network has been replaced.
+class Memo:
+    """Keeps a value for one key, until an array or a setting of the network is replaced.
 
     For a small network, deriving the parts' keys at every step takes as long as the kernels do.
     """
 
     def __init__(self, net: Network, with_state: bool) -> None:
-        inventory = net._inventory
-        slots = [*inventory.params.values(), *(inventory.state.values() if with_state else ())]
-        places = [(slot.layer, slot.attribute) for slot in slots]
-        places += [(net, "weight_decay_lambda"), *_settings_of(inventory)]
-        self._owners, self._names = zip(*places, strict=True)
-        self._values = list(map(getattr, self._owners, self._names))
+        self._net, self._with_state = net, with_state
+        self._key: Hashable = None
 
-    def holds(self) -> bool:
-        return all(map(operator.is_, map(getattr, self._owners, self._names), self._values))
+    def keep(self, key: Hashable, value: Any) -> None:
+        inventory = self._net._inventory
+        slots = [
+            *inventory.params.values(),
+            *(inventory.state.values() if self._with_state else ()),
+        ]
+        places = [(slot.layer, slot.attribute) for slot in slots]
+        places += [(self._net, "weight_decay_lambda"), *_settings_of(inventory)]
+        self._owners, self._names = zip(*places, strict=True)
+        self._seen = list(map(getattr, self._owners, self._names))
+        self._key, self.value = key, value
+
+    def holds_for(self, key: Hashable) -> bool:
+        if key != self._key:
+            return False
+        return all(map(operator.is_, map(getattr, self._owners, self._names), self._seen))
 
 
 def _settings_of(inventory: Inventory) -> list[tuple[Layer, str]]:

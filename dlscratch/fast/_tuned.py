@@ -1,18 +1,17 @@
 """A network with its runs of known layers replaced by tuned parts."""
 
 import contextlib
-import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from numpy.typing import ArrayLike
 
 from dlscratch._arrays import as_array
 from dlscratch._text import table
 from dlscratch.backend import Array, _working_on, to_device
-from dlscratch.fast._parts import Snapshot, TunedLayers, TunedLoss, TunedUpdate, Workshop
-from dlscratch.fast._stages import is_tunable_loss, is_tunable_optimizer
+from dlscratch.fast._parts import TunedLayers, TunedLoss, TunedUpdate, Workshop
+from dlscratch.fast._stages import is_tunable_loss
 from dlscratch.layers._protocol import Layer, run_backward, run_forward
 from dlscratch.network import Network, _in_batches
 from dlscratch.optimizers import clip_gradients
@@ -20,18 +19,11 @@ from dlscratch.optimizers import clip_gradients
 _ROWS_AT_ONCE = 1024  # evaluation takes a large batch in pieces
 
 
-class _Routine(NamedTuple):
-    """What the last step ran, to run again while nothing changes."""
-
-    key: Hashable
-    snapshot: Snapshot
-    segment: Any
-    loss: Any
-    update: Any
-
-
 class TunedNetwork:
-    """Serves one arrangement of a network's layers. Every method must run within `running()`."""
+    """Serves one arrangement of a network's layers. Every method must run within `running()`.
+
+    Each device has a subclass, which adds a short cut for a step that is like the one before.
+    """
 
     def __init__(self, net: Network, kernels: Any, report: Callable[[str], None]) -> None:
         self.net, self.inventory, self.kernels = net, net._inventory, kernels
@@ -49,7 +41,6 @@ class TunedNetwork:
         self._loss: Any = net.last_layer
         if is_tunable_loss(net.last_layer):
             self._loss = TunedLoss(shop, net.last_layer)
-        self._routine: _Routine | None = None
         self._update = TunedUpdate(shop, self.inventory, net.params)
         self._has_own_layers = not all(isinstance(part, TunedLayers) for _, part in self._parts)
         self._has_own_code = self._has_own_layers or not isinstance(self._loss, TunedLoss)
@@ -67,17 +58,7 @@ class TunedNetwork:
         return is_usable and net._inventory is self.inventory and net._place() == self._place
 
     def running(self) -> contextlib.AbstractContextManager[Any]:
-        self._workshop.threads = self.kernels.thread_count()
-        if self.device != "cpu":
-            return _working_on(self.device)
-        is_mixed = self._has_own_layers and self.has_tuned_layers
-        return self._without_blas_threads() if is_mixed else self.kernels.running()
-
-    @contextlib.contextmanager
-    def _without_blas_threads(self) -> Iterator[None]:
-        """They keep spinning after a product, on the cores that our kernels need."""
-        with self.kernels.running(), _blas().limit(limits=1):
-            yield
+        return _working_on(self.device)
 
     def predict(self, x: ArrayLike, train_flg: bool) -> Array:
         x = as_array(x)
@@ -93,24 +74,18 @@ class TunedNetwork:
         scores = self.predict(x, train_flg)
         return self._loss.forward(scores, to_device(t, self.device)) + self.net._penalty()
 
+    def gradient(self, x: ArrayLike, t: ArrayLike) -> dict[str, Array]:
+        return self._kept(self._backpropagate(x, t)[1])
+
     def loss_and_gradient(self, x: ArrayLike, t: ArrayLike) -> tuple[Array, dict[str, Array]]:
         loss, grads = self._backpropagate(x, t)
         return loss + self.net._penalty(), self._kept(grads)
 
     def step(self, x: ArrayLike, t: ArrayLike, optimizer: Any, max_norm: float | None) -> Array:
-        x, decay = self.net._batch(x), self.net.weight_decay_lambda
-        key = x.shape, optimizer, max_norm, self._workshop.threads, is_tunable_optimizer(optimizer)
-        if self._routine and self._routine.key == key and self._routine.snapshot.holds():
-            _, _, segment, last, update = self._routine
-            loss = last.forward(segment.forward(x), to_device(t, self.device))
-            segment.backward(last.backward())
-            return loss + update.run(decay)
-
         loss, grads = self._backpropagate(x, t)
         if max_norm is None and self._update.takes(optimizer):
-            loss = loss + self._update.run(optimizer, grads, list(self.net._decayed()), decay)
-            self._remember(key)
-            return loss
+            decayed, decay = list(self.net._decayed()), self.net.weight_decay_lambda
+            return loss + self._update.run(optimizer, grads, decayed, decay)
         loss = loss + self.net._penalty()
         self.update(optimizer, self._kept(grads), max_norm)
         return loss
@@ -150,15 +125,6 @@ class TunedNetwork:
             rows.append((self._update.mismatch, _verdict(self._update)))
         return table([("  " + name, verdict) for name, verdict in rows], "<<")
 
-    def _remember(self, key: Hashable) -> None:
-        if self._has_own_code or self.device != "cpu":  # a GPU replays such steps as a graph
-            return
-        segment, last = self._parts[0][1].latest, self._loss.latest
-        if segment is not None and last is not self.net.last_layer:
-            # Running statistics are replaced at every step, and the programs follow them.
-            snapshot = Snapshot(self.net, with_state=False)
-            self._routine = _Routine(key, snapshot, segment, last, self._update.latest)
-
     def _forward(self, x: ArrayLike, train_flg: bool) -> Array:
         out = self.net._batch(x)
         for _, part in self._parts:
@@ -182,10 +148,3 @@ def _verdict(part: Any) -> str:
     if not isinstance(part, TunedLayers | TunedLoss | TunedUpdate):
         return "its own code"
     return f"textbook code: the kernels differ from {part.mismatch}" if part.mismatch else "tuned"
-
-
-@functools.cache
-def _blas() -> Any:
-    import threadpoolctl
-
-    return threadpoolctl.ThreadpoolController().select(user_api="blas")

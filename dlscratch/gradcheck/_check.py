@@ -143,10 +143,8 @@ def _rows_nearby(
 
     if all(row.status == "passed" for row in rows) and not is_resolved:
         for row in (row for row in rows if claimed[row.name].any()):
-            row.status, row.cause = (
-                "inconclusive",
-                "the gradient is too small to tell from rounding",
-            )
+            row.status = "inconclusive"
+            row.cause = "the gradient is too small to tell from rounding"
     if isinstance(subject, LayerSubject) and out.ndim and any(row.worst for row in rows):
         with_other_dout = gradients(rng.standard_normal(out.shape))
         for row in (row for row in rows if row.worst and claimed[row.name].any()):

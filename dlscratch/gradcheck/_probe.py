@@ -42,12 +42,8 @@ class Probe:
     def __init__(
         self, tensor: Array, gradient: Array, change: Callable[[], float], precision: Precision
     ) -> None:
-        self.tensor, self.gradient, self.change, self.precision = (
-            tensor,
-            gradient,
-            change,
-            precision,
-        )
+        self.tensor, self.gradient = tensor, gradient
+        self.change, self.precision = change, precision
         self.start = to_numpy(tensor).copy()
         self.typical = float(np.sqrt(np.mean(gradient**2)))
 

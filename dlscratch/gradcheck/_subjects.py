@@ -114,9 +114,9 @@ class LayerSubject(Subject):
                 result = self._rehearse()
         self._track_inputs(_as_several(result, self.inputs))
         slots = self.inventory.params.values()
-        counts = [slot.attribute for slot in slots]
+        attributes = [slot.attribute for slot in slots]
         self.slots = {
-            slot.attribute if counts.count(slot.attribute) == 1 else name: slot
+            slot.attribute if attributes.count(slot.attribute) == 1 else name: slot
             for name, slot in self.inventory.params.items()
         }
         self.tensors |= LiveArrays(self.slots)

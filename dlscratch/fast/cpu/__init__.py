@@ -6,8 +6,7 @@ a file for each kind of layer writes its kernel calls, and chain joins them.
 
 from dlscratch.fast.cpu.chain import fused_runs, is_tunable
 from dlscratch.fast.cpu.losses import Loss
-from dlscratch.fast.cpu.machine import PIECE_FLOATS, describe, thread_count
-from dlscratch.fast.cpu.runner import running
+from dlscratch.fast.cpu.machine import PIECE_FLOATS, describe
 from dlscratch.fast.cpu.segment import Segment
 from dlscratch.fast.cpu.stage import GradientBuffers
 from dlscratch.fast.cpu.update import Update, is_writable_in_place
@@ -22,6 +21,4 @@ __all__ = [
     "fused_runs",
     "is_tunable",
     "is_writable_in_place",
-    "running",
-    "thread_count",
 ]

@@ -5,7 +5,7 @@ and replay turns a whole training step into one CUDA graph.
 """
 
 from dlscratch.fast.cuda.chain import Segment, fused_runs, is_tunable
-from dlscratch.fast.cuda.device import PIECE_FLOATS, compile_all, describe, thread_count
+from dlscratch.fast.cuda.device import PIECE_FLOATS, describe
 from dlscratch.fast.cuda.losses import Loss
 from dlscratch.fast.cuda.rehearsal import rehearse
 from dlscratch.fast.cuda.stage import GradientBuffers
@@ -17,11 +17,9 @@ __all__ = [
     "Loss",
     "Segment",
     "Update",
-    "compile_all",
     "describe",
     "fused_runs",
     "is_tunable",
     "is_writable_in_place",
     "rehearse",
-    "thread_count",
 ]

@@ -67,7 +67,3 @@ def properties() -> dict[str, Any]:
 
 def describe() -> str:
     return f"tuned CUDA kernels ({properties()['name'].decode()})"
-
-
-def thread_count() -> int:
-    return 1

@@ -7,23 +7,27 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from dlscratch.backend import Array, to_device
-from dlscratch.fast import _trial
-from dlscratch.fast._parts import Part, Snapshot
+from dlscratch.fast import _trial, cuda
+from dlscratch.fast._parts import Memo, Part
 from dlscratch.fast._stages import is_tunable_optimizer
 from dlscratch.fast._tuned import TunedNetwork
-from dlscratch.fast.cuda.device import buffer
+from dlscratch.fast.cuda.device import buffer, compile_all
 from dlscratch.fast.cuda.losses import target_rows
 from dlscratch.fast.cuda.replay import CaptureError, Replay
 from dlscratch.fast.cuda.update import is_writable_in_place
+from dlscratch.network import Network
 
 
 class ReplayingNetwork(TunedNetwork):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, net: Network, report: Callable[[str], None]) -> None:
+        super().__init__(net, cuda, report)
         self._replays = Part(self._workshop)
         self._score_shapes: dict[Hashable, tuple[int, ...]] = {}
-        self._known: tuple[Hashable, Snapshot, Any] | None = None
+        self._last_form = Memo(net, with_state=True)
         self._latest: Replay | None = None
+        with self.running():
+            if reason := compile_all():
+                self._workshop.give_up(reason)
 
     def step(self, x: ArrayLike, t: ArrayLike, optimizer: Any, max_norm: float | None) -> Array:
         x, t = self.net._batch(x), to_device(t, self.net.device)
@@ -55,9 +59,8 @@ class ReplayingNetwork(TunedNetwork):
             return target_rows(self.net.last_layer, t, (len(t), *scores))
 
         def build() -> Replay:
-            return Replay(
-                self.net, optimizer, self._workshop.gradients, x, buffer(*rows().shape), size
-            )
+            all_t = buffer(*rows().shape)
+            return Replay(self.net, optimizer, self._workshop.gradients, x, all_t, size)
 
         replay = self._replays.cached((form, size, id(x), t.shape, t.dtype), build)
         if replay.sources[0] is not t or replay.sources[1] is not order:  # a new epoch
@@ -73,9 +76,9 @@ class ReplayingNetwork(TunedNetwork):
     def _form(self, shape: tuple[int, ...], optimizer: Any) -> tuple[Hashable, Any] | None:
         """If a step can be replayed, return what its graph would freeze, and a score's shape."""
         key = shape, optimizer, is_tunable_optimizer(optimizer)
-        if not (self._known and self._known[0] == key and self._known[1].holds()):
-            self._known = key, Snapshot(self.net, with_state=True), self._new_form(shape, optimizer)
-        return self._known[2]
+        if not self._last_form.holds_for(key):
+            self._last_form.keep(key, self._new_form(shape, optimizer))
+        return self._last_form.value
 
     def _new_form(self, shape: tuple[int, ...], optimizer: Any) -> tuple[Hashable, Any] | None:
         if self._has_own_code or not self._parts:

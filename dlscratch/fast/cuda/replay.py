@@ -42,10 +42,7 @@ class Replay:
     ) -> None:
         self.all_x, self.all_t, self._optimizer = all_x, all_t, optimizer
         self.order = cupy().arange(len(all_x), dtype=np.int64)
-        self.sources: tuple[Any, Any] = (
-            None,
-            None,
-        )  # what the caller last filled all_t and order from
+        self.sources: tuple[Any, Any] = None, None  # what all_t and order were last filled from
         self._position = 0
         self._graph: Any = None
         self._program = program = Program()
@@ -83,11 +80,8 @@ class Replay:
     ) -> Array:
         """Return the loss, as a view that lasts for RING steps."""
         program, slot = self._program, self._optimizer.iter % RING
-        self._position, self._update.decay, self._update.coming_rates = (
-            position,
-            decay,
-            coming_rates,
-        )
+        self._position = position
+        self._update.decay, self._update.coming_rates = decay, coming_rates
         if program.prepare():
             self._graph = None
         if self._graph is None and not program.uses_cublas:

@@ -40,12 +40,8 @@ class Update:
         _threads: int = 1,
         program: Program | None = None,
     ) -> None:
-        self._optimizer, self._params, self._grads, self._decayed = (
-            optimizer,
-            params,
-            grads,
-            decayed,
-        )
+        self._optimizer, self._decayed = optimizer, decayed
+        self._params, self._grads = params, grads
         self._program = program = program or Program()
         self._rule = RULES[type(optimizer)]
         self._settings, self._rates = Mirrored(4, np.float32), Mirrored(RING, np.float32)

@@ -7,7 +7,7 @@ import numpy as np
 
 from dlscratch._text import first_line
 from dlscratch.backend import Array, _working_on
-from dlscratch.fast._plan import KernelError
+from dlscratch.fast._availability import KernelError
 from dlscratch.fast.cuda import device
 from dlscratch.fast.fusion.graph import Node
 from dlscratch.fast.fusion.loop import CHUNK, Loop

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from dlscratch._text import say_once
 from dlscratch.autodiff._tracer import Tracer, TracingError, is_tracing
 from dlscratch.autodiff._trees import map_leaves, outline
 from dlscratch.backend import device_of
 from dlscratch.config import _validated, get_config
-from dlscratch.fast._plan import KernelError, _cpu_kernels, _say_once
+from dlscratch.fast._availability import KernelError, cpu_obstacle
 from dlscratch.fast.fusion.compiled import Compiled
 from dlscratch.fast.fusion.graph import Graph, Node
 
@@ -112,8 +113,8 @@ class _Version:
 
         self._graph = graph
         needs_numba = mode != "never" and any(n.device == "cpu" and n.shape for n in graph.nodes)
-        if needs_numba and isinstance(missing := _cpu_kernels(), str):
-            _say_once(f"dlscratch: {self._fall_back(missing)}")
+        if needs_numba and (missing := cpu_obstacle()):
+            say_once(self._fall_back(missing))
             return
         try:
             self.compiled = Compiled(graph, self._outputs, mode)
