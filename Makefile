@@ -8,7 +8,7 @@ run: .venv/fast.installed
 	$(BIN)/python chapters/ch07_cnn.py $(ARGS)
 
 test: .venv/dev.installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

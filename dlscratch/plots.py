@@ -49,32 +49,39 @@ def filters(banks: Mapping[str, ArrayLike], columns: int = 10) -> Figure:
     weights = {title: to_numpy(bank).mean(axis=1) for title, bank in banks.items()}
     rows = max(math.ceil(len(bank) / columns) for bank in weights.values())
     size = (0.7 * columns + 1.2, len(weights) * (0.7 * rows + 0.4))
-    figure = plt.figure(figsize=size, layout="constrained")
-    panels = figure.subfigures(len(weights), 1, squeeze=False).ravel()
-    for panel, (title, bank) in zip(panels, weights.items(), strict=True):
-        panel.suptitle(title, parse_math=False)
-        cells = panel.subplots(rows, columns, squeeze=False).ravel()
+    figure, panels = plt.subplots(len(weights), figsize=size, squeeze=False, layout="constrained")
+    for panel, (title, bank) in zip(panels.flat, weights.items(), strict=True):
         limit = float(np.abs(bank).max()) or 1
-        for cell in cells:
-            cell.set_axis_off()
-        for cell, weight in zip(cells, bank, strict=False):
-            image = cell.imshow(weight, cmap="RdBu_r", vmin=-limit, vmax=limit)
-        panel.colorbar(image, ax=list(cells), label="weight", aspect=12)
+        tiles = _tiled(bank, rows, columns)
+        image = panel.imshow(tiles, "RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
+        panel.set_title(title, parse_math=False)
+        panel.set_axis_off()
+        figure.colorbar(image, label="weight", aspect=12)
     return figure
+
+
+def _tiled(tiles: Array, rows: int, columns: int) -> Array:
+    """Lay (N, H, W) out as one picture with blank gaps. An axes for each would take seconds."""
+    gaps = (0, rows * columns - len(tiles)), (0, 1), (0, 1)
+    padded = np.pad(tiles.astype(float), gaps, constant_values=np.nan)
+    return np.block([list(row) for row in np.split(padded, rows)])[:-1, :-1]
 
 
 def images(pictures: Sequence[ArrayLike], titles: Sequence[str], columns: int = 10) -> Figure:
     """Draw pictures in a grid, each under its title. Each is (H, W), (1, H, W) or (3, H, W)."""
     rows = max(math.ceil(len(titles) / columns), 1)
     size = (1.15 * columns, 1.45 * rows + 0.3)
-    figure, cells = plt.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained")
-    for cell in cells.flat:
-        cell.set_axis_off()
-    for cell, picture, title in zip(cells.flat, pictures, titles, strict=False):
+    figure, sheet = plt.subplots(figsize=size, layout="constrained")
+    for place, (picture, title) in enumerate(zip(pictures, titles, strict=True)):
         pixels = to_numpy(picture)
         channels_last = pixels.reshape(-1, *pixels.shape[-2:]).transpose(1, 2, 0)
-        cell.imshow(channels_last, cmap="gray")
-        cell.set_title(title, size=9, parse_math=False)
+        height, width = np.divide(pixels.shape[-2:], max(pixels.shape[-2:]))
+        centre, top = 1.1 * (place % columns + 0.5), 1.45 * (place // columns) + 0.4
+        extent = centre - width / 2, centre + width / 2, top + height, top
+        sheet.imshow(channels_last, "gray", extent=extent)
+        sheet.text(centre, top - 0.04, title, ha="center", va="bottom", size=9, parse_math=False)
+    sheet.set(xlim=(0, 1.1 * columns), ylim=(1.45 * rows, 0))
+    sheet.set_axis_off()
     return figure
 
 

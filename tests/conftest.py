@@ -34,6 +34,14 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """Settings for parallel workers. Our own kernels keep all their threads."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle ones spin on another worker's core
+    # The textbook layers make large temporaries, whose pages glibc would hand back at every step.
+    os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**30))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

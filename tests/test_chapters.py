@@ -1,15 +1,18 @@
 """Every chapter, run with --quick as a reader would run it, on the CPU and on a GPU."""
 
 import json
+import runpy
+import sys
 
+import matplotlib
 import numpy as np
 import pytest
 from matplotlib import image
 
-from dlscratch import _model_file, load_mnist, plots
+from dlscratch import _model_file, config, load_mnist, plots
 from dlscratch.models import SimpleConvNet
-from tests.conftest import GPUS, has_real_gpu
 from tests.helpers import ROOT, STANDIN, assert_close, run_python
+from tests.standin import cupy as standin_cupy
 
 
 def learns(metrics):
@@ -94,25 +97,53 @@ LESSONS = {
 }
 
 
-def quick_run(name, folder, *flags, **environment):
+def metrics_of(name, folder):
+    return json.loads((folder / "runs" / name / "metrics.json").read_text())
+
+
+@pytest.fixture
+def quick_run(tmp_path, monkeypatch, capsys):
+    """Run a chapter as `dlscratch run` does. A new process would take longer than most of them."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    monkeypatch.setattr(config, "_process_settings", dict(config._process_settings))
+
+    def run(name, *flags):
+        monkeypatch.setattr(sys, "argv", [name, "--quick", *flags])
+        with matplotlib.rc_context():
+            runpy.run_path(str(ROOT / f"chapters/{name}.py"), run_name="__main__")
+        return capsys.readouterr().out, metrics_of(name, tmp_path)
+
+    return run
+
+
+def quick_process(name, folder, *flags, **environment):
     output = run_python(ROOT / f"chapters/{name}.py", "--quick", *flags, cwd=folder, **environment)
-    return output.stdout, json.loads((folder / "runs" / name / "metrics.json").read_text())
+    return output.stdout, metrics_of(name, folder)
+
+
+@pytest.fixture
+def own_data(tmp_path):
+    labels = np.arange(120) // 10  # twelve classes, sorted
+    images = np.random.randint(40, size=(120, 14, 17, 3))
+    images[np.arange(120), labels] = 255
+    np.savez(tmp_path / "mine.npz", x=images, y=[f"${label:02}^" for label in labels])
+    return "--data", "mine.npz"
 
 
 def test_every_chapter_is_tested():
     assert {path.stem for path in (ROOT / "chapters").glob("*.py")} == set(LESSONS)
 
 
-@pytest.mark.parametrize("where", ["cpu", *GPUS])
 @pytest.mark.parametrize("name", LESSONS)
-def test_chapter(name, where, tmp_path):
-    if where == "real" and not has_real_gpu():
-        pytest.skip("needs a GPU")
-    if name == "ch08_distributed":
+def test_chapter(name, device, quick_run, tmp_path):
+    if name == "ch08_distributed":  # which starts MPI for good
         pytest.importorskip("mpi4py")
-    device = "cpu" if where == "cpu" else "gpu"
-    environment = {"PYTHONPATH": STANDIN} if where == "standin" else {}
-    _, metrics = quick_run(name, tmp_path, "--device", device, **environment)
+        is_standin = sys.modules.get("cupy") is standin_cupy
+        environment = {"PYTHONPATH": STANDIN} if is_standin else {}
+        _, metrics = quick_process(name, tmp_path, "--device", device, **environment)
+    else:
+        _, metrics = quick_run(name, "--device", device)
 
     (figures, holds), out = LESSONS[name], tmp_path / "runs" / name
     assert metrics["device"] == device and holds(metrics), metrics | {"history": ...}
@@ -121,15 +152,15 @@ def test_chapter(name, where, tmp_path):
     assert (out / "model.npz").exists() == ("history" in metrics)
 
 
-def test_ch08s_best_recipe_on_a_validation_split(tmp_path):
-    _, metrics = quick_run("ch08_deep", tmp_path, "--recipe", "best", "--validate")
+def test_ch08s_best_recipe_on_a_validation_split(quick_run):
+    _, metrics = quick_run("ch08_deep", "--recipe", "best", "--validate")
     assert metrics["held_out"] and metrics["tuned"] and learns(metrics)
 
 
 @pytest.fixture(scope="module")
 def ch07(tmp_path_factory):
     folder = tmp_path_factory.mktemp("any folder")
-    return folder / "runs/ch07_cnn", *quick_run("ch07_cnn", folder)
+    return folder / "runs/ch07_cnn", *quick_process("ch07_cnn", folder)
 
 
 def test_ch07_says_what_it_runs_and_saves_what_it_trained(ch07):
@@ -141,25 +172,25 @@ def test_ch07_says_what_it_runs_and_saves_what_it_trained(ch07):
     assert net.accuracy(x[:1000], t[:1000]) == metrics["test_accuracy"]
 
 
-def test_the_same_seed_gives_the_same_run(ch07, tmp_path):
-    assert quick_run("ch07_cnn", tmp_path)[1]["history"] == ch07[2]["history"]
-    assert quick_run("ch07_cnn", tmp_path, "--seed", "1")[1]["history"] != ch07[2]["history"]
+def test_the_same_seed_gives_the_same_run(ch07, quick_run):
+    assert quick_run("ch07_cnn")[1]["history"] == ch07[2]["history"]
+    assert quick_run("ch07_cnn", "--seed", "1")[1]["history"] != ch07[2]["history"]
 
 
-def test_auto_says_what_it_chose_and_starts_the_same_run(ch07, tmp_path):
-    output, metrics = quick_run("ch07_cnn", tmp_path, "--device", "auto", PYTHONPATH=STANDIN)
+def test_auto_says_what_it_chose_and_starts_the_same_run(ch07, quick_run, standin):
+    output, metrics = quick_run("ch07_cnn", "--device", "auto")
     assert "device: gpu (chosen automatically)" in output and metrics["tuned"] is False
     assert_close(metrics["history"]["train_loss"][:3], ch07[2]["history"]["train_loss"][:3], 1e-3)
 
 
 def test_a_lesson_on_the_second_card(tmp_path):
-    _, metrics = quick_run("ch03_forward", tmp_path, "--device", "gpu:1", PYTHONPATH=STANDIN)
+    _, metrics = quick_process("ch03_forward", tmp_path, "--device", "gpu:1", PYTHONPATH=STANDIN)
     assert metrics["device"] == "gpu:1"
 
 
-def test_the_books_recipe(tmp_path):
+def test_the_books_recipe(quick_run):
     flags = "--recipe", "book", "--epochs", "1", "--kernels", "never"
-    _, metrics = quick_run("ch07_cnn", tmp_path, *flags)
+    _, metrics = quick_run("ch07_cnn", *flags)
     losses = metrics["history"]["train_loss"]
     assert not metrics["tuned"] and len(losses) == 40
     assert losses[0] == pytest.approx(np.log(10), abs=0.01)  # tiny weights: all classes alike
@@ -193,28 +224,26 @@ def test_trouble_gets_one_line(ch07, tmp_path, flags, cause):
     "name",
     [name for name in LESSONS if name >= "ch04" and name not in ("ch07_convolution", "ch08_speed")],
 )
-def test_a_training_chapter_adapts_to_the_data(name, tmp_path):
+def test_a_training_chapter_adapts_to_the_data(name, quick_run, own_data, tmp_path):
     if name == "ch08_distributed":
         pytest.importorskip("mpi4py")
-    labels = np.arange(120) // 10  # twelve classes, sorted
-    images = np.random.randint(40, size=(120, 14, 17, 3))
-    images[np.arange(120), labels] = 255
-    np.savez(tmp_path / "mine.npz", x=images, y=[f"${label:02}^" for label in labels])
-    quick_run(name, tmp_path, "--data", "mine.npz")
+        quick_process(name, tmp_path, *own_data)
+    else:
+        quick_run(name, *own_data)
     file = _model_file.read(tmp_path / "runs" / name / "model.npz")
     assert file.records["info"]["class_names"][11] == "$11^"
     assert [array.shape for array in file.weights.values() if array.ndim == 2][-1][1] == 12
 
 
-def test_a_new_run_keeps_the_earlier_model(tmp_path):
+def test_a_new_run_keeps_the_earlier_model(quick_run, own_data, tmp_path):
     out = tmp_path / "runs/ch07_cnn"
-    quick_run("ch07_cnn", tmp_path, "--epochs", "1")
+    quick_run("ch07_cnn", *own_data, "--epochs", "1")
     (out / "holiday.png").touch()
     earlier = {path.name: path.read_bytes() for path in out.iterdir() if path.stem != "holiday"}
-    output, metrics = quick_run("ch07_cnn", tmp_path, "--epochs", "1", "--seed", "1")
+    output, metrics = quick_run("ch07_cnn", *own_data, "--epochs", "1", "--seed", "1")
     assert {path.name: path.read_bytes() for path in (out / "earlier-1").iterdir()} == earlier
     assert "earlier-1" in output and (out / "holiday.png").exists()
-    resumed = quick_run("ch07_cnn", tmp_path, "--epochs", "1", "--seed", "1", "--resume")[1]
+    resumed = quick_run("ch07_cnn", *own_data, "--epochs", "1", "--seed", "1", "--resume")[1]
     assert resumed["history"] == metrics["history"] and not (out / "earlier-2").exists()
 
 

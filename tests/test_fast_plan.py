@@ -196,8 +196,10 @@ def test_blas_has_one_thread_beside_the_kernels_and_gets_the_rest_back():
             seen.extend(blas_threads())
             return super().forward(x)
 
-    seen, before, net = [], blas_threads(), small_net()
+    seen, net = [], small_net()
     net.layers["spy"] = Spy()
-    accelerate(net, "always").step(X, T, optimizers.SGD())
-    assert blas_threads() == before and seen[:1] in ([], [1])
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before = blas_threads()
+        accelerate(net, "always").step(X, T, optimizers.SGD())
+        assert blas_threads() == before and seen[:1] in ([], [1])
     assert np.float32(1e-38) / np.float32(100) > 0  # denormal floats are back as well

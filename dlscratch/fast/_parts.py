@@ -71,11 +71,8 @@ class Memo:
 
     def keep(self, key: Hashable, value: Any) -> None:
         inventory = self._net._inventory
-        slots = [
-            *inventory.params.values(),
-            *(inventory.state.values() if self._with_state else ()),
-        ]
-        places = [(slot.layer, slot.attribute) for slot in slots]
+        slots = inventory.params | (inventory.state if self._with_state else {})
+        places = [(slot.layer, slot.attribute) for slot in slots.values()]
         places += [(self._net, "weight_decay_lambda"), *_settings_of(inventory)]
         self._owners, self._names = zip(*places, strict=True)
         self._seen = list(map(getattr, self._owners, self._names))
