@@ -6,6 +6,7 @@ import pytest
 from dlscratch import Network, compare_gradients, models
 from dlscratch import layers as L
 from dlscratch.backend import device_of, to_numpy
+from dlscratch.export import to_onnx
 from dlscratch.initializers import he, ones, zeros
 from tests.helpers import assert_close
 from tests.readers_code import NoisyMask, Scale
@@ -211,3 +212,11 @@ def test_param_names_has_the_last_word():
     )
     net = Network([layer])
     assert (list(net.gradient(X, T)), list(net.state)) == (["a1"], ["W1"])
+
+
+def test_an_input_shape_with_a_batch_axis_is_named(tmp_path):
+    net, message = models.SimpleConvNet(), r"input_shape \(1, 1, 28, 28\).*without the batch axis"
+    with pytest.raises(ValueError, match=message):
+        net.summary((1, 1, 28, 28))
+    with pytest.raises(ValueError, match=message):
+        to_onnx(net, (1, 1, 28, 28), tmp_path / "model.onnx")
