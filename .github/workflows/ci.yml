@@ -23,13 +23,13 @@ jobs:
     strategy:
       matrix:
         include:
-          - { python: "3.10", numpy: "numpy==2.0.*" }
-          - { python: "3.13", numpy: "numpy" }
+          - { python: "3.10", packages: "numpy==2.0.0 numba==0.60.0" }
+          - { python: "3.15", packages: "--upgrade numpy numba" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
       - run: make .venv/dev.installed
-      - run: .venv/bin/python -m pip install "${{ matrix.numpy }}"
+      - run: .venv/bin/python -m pip install ${{ matrix.packages }}
       - run: make test
