@@ -1,7 +1,8 @@
 """Layers as plain data and back, so that a model file can be opened without its script."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from dlscratch import layers
@@ -66,6 +67,20 @@ def describe_network(net: Any, has_own_code: bool) -> dict[str, Any]:
     if has_own_code:
         network["own_code"] = type(net).__name__
     return {"network": network, "info": net.info}
+
+
+def warn_of_other_layers(file: ModelFile, own: Iterable[Layer]) -> None:
+    """Weights may fit a network by their shapes, and have been trained for other activations."""
+    try:
+        saved = [str(layer["type"]) for layer in file.records["network"]["layers"].values()]
+    except (AttributeError, KeyError, TypeError):  # a file need not list its layers
+        return
+    if saved != (kinds := [type(layer).__name__ for layer in own]):
+        warnings.warn(
+            f"{file.path} was saved from the layers {', '.join(saved)}, "
+            f"but is loaded into {', '.join(kinds)}",
+            stacklevel=3,
+        )
 
 
 def build_network(file: ModelFile, network_class: Callable[..., _Net]) -> _Net:

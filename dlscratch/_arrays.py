@@ -59,6 +59,13 @@ def require_same_device(owner: str, a: Any, b: Any) -> None:
         )
 
 
+def real_number(what: str, value: Any) -> float:
+    """Return a setting as a float, or say that it is no number."""
+    if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
+        return float(value)
+    raise TypeError(f"{what} must be a number, not a {type(value).__name__}")
+
+
 def whole_number(what: str, value: Any, at_least: int = 1) -> int:
     """Return a size or count as an int, or say what is wrong with it."""
     if not isinstance(value, numbers.Integral) or int(value) < at_least:

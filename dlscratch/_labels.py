@@ -59,6 +59,15 @@ def as_probabilities(t: Any, y: Array, owner: str) -> Array:
     )
 
 
+def refuse_scores(y: Array, owner: str) -> None:
+    """Their logarithm would be NaN. A traced `y` is let through, since it has no values yet."""
+    if not (hasattr(y, "_when_known") or are_trusted()) and y.min() < -1e-7:
+        raise ValueError(
+            f"{owner} needs probabilities, but got {float(y.min()):.3g}; "
+            "a network's predict gives scores, so pass softmax(scores)"
+        )
+
+
 def class_accuracy(scores: Array, t: Array) -> float:
     """Return the fraction of rows whose highest score is the labelled class."""
     if scores.shape[-1] == 1:
@@ -88,9 +97,10 @@ def _check_indices(t: Array, classes: int, owner: str) -> None:
     t = t.astype(np.float64).ravel()
     valid = (t >= 0) & (t < classes) & (t == np.floor(t))
     if not valid.all():
+        other_loss = "; for one output, use SigmoidWithLoss or MeanSquaredError" * (classes == 1)
         raise LabelError(
             f"{owner} got the label {t[~valid][0]:g}, but with {classes} scores a sample, "
-            f"labels are whole numbers from 0 to {classes - 1}"
+            f"labels are whole numbers from 0 to {classes - 1}{other_loss}"
         )
 
 

@@ -67,6 +67,8 @@ def write(path: PathLike, weights: Mapping[str, Array], records: Mapping[str, An
 
 def read(path: PathLike, max_gib: float = MAX_GIB) -> ModelFile:
     path = Path(path).expanduser()
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name the file, such as {path / 'model.npz'}")
     with unpacked(path, max_gib) as (stream, _):
         if not is_archive(start := peek(stream, 4)):
             raise DataError(

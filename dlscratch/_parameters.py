@@ -122,6 +122,15 @@ class Inventory:
             for name, g in self.gradients().items()
         }
 
+    def untrained_arrays(self) -> list[str]:
+        """Each may be a constant. Or its gradient was forgotten, which no check would show."""
+        return [
+            f"{slot.layer_name}.{slot.attribute} has no d{slot.attribute}, so it is not trained; "
+            "if that is meant, list it in state_names"
+            for slot in self.state.values()
+            if not hasattr(slot.layer, "state_names")
+        ]
+
     def convert(self, device: str, dtype: Any) -> None:
         """Move every array of every layer, constants included, and cast the float ones."""
         for slot in (self.params | self.state).values():

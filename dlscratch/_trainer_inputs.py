@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from dlscratch import optimizers, schedules
 from dlscratch._arrays import as_array, place
 from dlscratch._labels import LabelError
-from dlscratch.backend import Array, _working_on, device_of, to_device
+from dlscratch.backend import Array, _working_on, device_of, to_device, to_numpy
+from dlscratch.datasets._digits import are_like_mnist
 from dlscratch.layers import SigmoidWithLoss, SoftmaxWithLoss
 from dlscratch.network import Network
 
@@ -23,6 +24,11 @@ def resident(net: Any, device: str, name: str, x: ArrayLike, t: ArrayLike) -> tu
             f"x_{name} has shape {x.shape} and t_{name} has shape {t.shape}; "
             "they need the same number of samples, at least one, on their first axis"
         )
+    if x.ndim == 1 and x.dtype.kind in "iu" and t.ndim > 1 and isinstance(net, Network):
+        raise ValueError(
+            f"x_{name} has shape {x.shape} and t_{name} has shape {t.shape}; are they swapped? "
+            "The order is x_train, t_train, x_test, t_test"
+        )
     for label, values in ((f"x_{name}", x), (f"t_{name}", t)):
         if values.dtype.kind not in "biuf":
             raise TypeError(f"{label} must hold numbers, but its type is {values.dtype}")
@@ -32,6 +38,14 @@ def resident(net: Any, device: str, name: str, x: ArrayLike, t: ArrayLike) -> tu
     if isinstance(net, Network) and x.dtype.kind == "f":
         x = place(x, device, net.dtype)
     return to_device(x, device), to_device(t, device)
+
+
+def describe_inputs(x: Array) -> dict[str, Any]:
+    """Return what `dlscratch predict` must know to prepare a picture like these."""
+    info: dict[str, Any] = {"input_shape": list(x.shape[1:])}
+    if x[0].size == 28 * 28:
+        info["like_mnist"] = are_like_mnist(to_numpy(x[:500]).reshape(-1, 1, 28, 28))
+    return info
 
 
 def check_targets(net: Any, x: Array, t: Array) -> bool:
@@ -73,7 +87,11 @@ def optimizer_from(optimizer: Any, settings: Mapping[str, Any] | None) -> Any:
     return optimizer
 
 
-def refuse_uncalled(schedule: Any, augment: Any) -> None:
+def require_functions(schedule: Any, augment: Any) -> None:
+    if not (schedule is None or callable(schedule)):
+        raise TypeError(f"schedule must be a function, as schedules.cosine() is, not {schedule!r}")
+    if not (augment is None or callable(augment)):
+        raise TypeError(f"augment must be a function, as RandomShiftRotate() is, not {augment!r}")
     if isinstance(augment, type):
         raise TypeError(f"augment is the class {augment.__name__}; write {augment.__name__}()")
     if schedule is not None and any(schedule is f for f in vars(schedules).values()):

@@ -113,6 +113,8 @@ class _Graph:
                 x = self._reshaped(x, shape, grouped)
                 x = node("BatchNormalization", x, *map(np.ravel, arrays), epsilon=layer.eps)
                 return self._reshaped(x, grouped, shape)
+            case layers.LayerNormalization() if layer.gamma.size == 1:  # some runtimes refuse it
+                return node("Add", node("Sub", x, x), layer.beta.ravel())
             case layers.LayerNormalization():
                 rows = (math.prod(shape) // layer.gamma.size, layer.gamma.size)
                 arguments = self._reshaped(x, shape, rows), layer.gamma.ravel(), layer.beta.ravel()

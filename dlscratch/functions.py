@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dlscratch._arrays import as_float, as_float_like
-from dlscratch._labels import as_probabilities
+from dlscratch._labels import as_probabilities, refuse_scores
 from dlscratch.backend import Array
 
 __all__ = [
@@ -105,4 +105,5 @@ def cross_entropy_error(y: ArrayLike, t: ArrayLike) -> Array:
     """
     y = as_float(y)
     t = as_probabilities(t, y, "cross_entropy_error")
+    refuse_scores(y, "cross_entropy_error")
     return -np.sum(t * np.log(y + 1e-7), axis=-1).mean()

@@ -18,7 +18,10 @@ _STEP_BY_BYTES = {2: 1e-1, 4: 5e-3, 8: 1e-6}
 
 
 def numerical_diff(f: Callable[[Any], Any], x: ArrayLike) -> Array:
-    """f'(x) = (f(x + h) - f(x - h)) / 2h, at a number or at each element of an array"""
+    """f'(x) = (f(x + h) - f(x - h)) / 2h, at a number or at each element of an array
+
+    In float64, h = 1e-6 max(|x|, 1).
+    """
     x = as_float(x)
     y = f(x[()])
     dtype = _coarsest_dtype(x, y)
@@ -30,7 +33,7 @@ def numerical_diff(f: Callable[[Any], Any], x: ArrayLike) -> Array:
 
 
 def numerical_gradient(f: Callable[[Array], Any], x: ArrayLike) -> Array:
-    """df/dx_i = (f(x + h e_i) - f(x - h e_i)) / 2h, for every element i
+    """df/dx_i = (f(x + h e_i) - f(x - h e_i)) / 2h, for every element i, with the same h
 
     A float array is nudged in place and restored exactly. So `f` may ignore its argument and
     read the array from elsewhere, as `lambda W: net.loss(x, t)` does.

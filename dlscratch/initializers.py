@@ -22,7 +22,10 @@ def normal(shape: Sequence[int], std: float = 0.01) -> Array:
 
 
 def xavier(shape: Sequence[int]) -> Array:
-    """Draw from N(0, 1 / fan_in), which keeps the variance through sigmoid or tanh layers."""
+    """Draw from N(0, 1 / fan_in), which keeps the variance through the product with W.
+
+    It suits activations that are nearly straight around 0, as tanh and sigmoid are.
+    """
     return normal(shape, math.sqrt(1 / _fan_in(shape)))
 
 

@@ -11,18 +11,25 @@ from numpy.typing import ArrayLike, DTypeLike
 from dlscratch import _architecture, _labels, _model_file
 from dlscratch._arrays import as_array, place, whole_number
 from dlscratch._files import PathLike
-from dlscratch._parameters import Inventory, LiveArrays, numbered
+from dlscratch._parameters import Inventory, LiveArrays, is_built_in, numbered
 from dlscratch._repeatable import repeatable
 from dlscratch._summary import summary_table
 from dlscratch.backend import Array, _resolve, _working_on, device_of, to_device
 from dlscratch.config import _validated, get_config
 from dlscratch.gradient import numerical_gradient
 from dlscratch.layers import MeanSquaredError, SigmoidWithLoss, SoftmaxWithLoss
-from dlscratch.layers._protocol import Layer, require_layer, run_backward, run_forward
+from dlscratch.layers._protocol import (
+    Layer,
+    require_layer,
+    require_layers,
+    run_backward,
+    run_forward,
+)
 
 __all__ = ["Network", "load_network"]
 
 _Self = TypeVar("_Self", bound="Network")
+_LOSSES = (SoftmaxWithLoss, SigmoidWithLoss, MeanSquaredError)
 _METHODS = ("predict", "loss", "accuracy", "gradient")
 
 
@@ -146,6 +153,10 @@ class Network:
         file = _model_file.read(path)
         file.fill(self.params, self.state)
         self.info.update(file.records.get("info", {}))
+        _architecture.warn_of_other_layers(file, self.layers.values())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(self.layers)}; {type(self.last_layer).__name__})"
 
     def _decayed(self) -> dict[str, Array]:
         slots = self._inventory.params.items() if self.weight_decay_lambda else ()
@@ -193,10 +204,13 @@ class Network:
 
     def _take_inventory(self) -> None:
         for name, layer in self.layers.items():
-            if isinstance(layer, SoftmaxWithLoss | SigmoidWithLoss | MeanSquaredError):
+            if isinstance(layer, _LOSSES):
                 raise TypeError(
                     f"{name} is a loss; give it to Network as last_layer, not in layers"
                 )
+        if is_built_in(self.last_layer) and not isinstance(self.last_layer, _LOSSES):
+            name = type(self.last_layer).__name__
+            raise TypeError(f"last_layer must be a loss; put {name} in the list of layers")
         layers = {**self.layers, "last_layer": self.last_layer}
         self._known = Inventory({name: require_layer(layers[name], name) for name in layers})
         self._inventoried = list(layers.values())
@@ -232,5 +246,5 @@ def _named(layers: Iterable[Layer] | Mapping[str, Layer]) -> dict[str, Layer]:
     if isinstance(layers, Mapping):
         return dict(layers)
     counts: Counter[str] = Counter()
-    layers = [require_layer(layer, f"layers[{i}]") for i, layer in enumerate(layers)]
+    layers = require_layers(layers, "Network")
     return {numbered(type(layer).__name__, counts): layer for layer in layers}

@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from dlscratch._arrays import real_number
+
 __all__ = ["Schedule", "cosine", "step_decay", "warmup"]
 
 Schedule: TypeAlias = Callable[[float], float]
@@ -41,5 +43,5 @@ def warmup(fraction: float = 0.05, then: Schedule | None = None) -> Schedule:
 
 
 def _check_fraction(name: str, value: float) -> None:
-    if not 0 <= value <= 1:
+    if not 0 <= real_number(name, value) <= 1:
         raise ValueError(f"{name} must be a fraction from 0 to 1, not {value}")

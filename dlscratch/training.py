@@ -1,27 +1,43 @@
-"""The training loop."""
+"""The training loop.
+
+A step is `grads = network.gradient(x, t)` and then `optimizer.update(network.params, grads)`.
+`plan.step` does just that, faster. chapters/ch05_backprop.py writes the whole loop out.
+"""
 
 import contextlib
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from tqdm.auto import tqdm
 
 from dlscratch import _checkpoint, _labels
 from dlscratch._arrays import whole_number
 from dlscratch._ctrl_c import deferring_ctrl_c
 from dlscratch._files import PathLike
-from dlscratch._trainer_inputs import check_targets, optimizer_from, refuse_uncalled, resident
+from dlscratch._text import say
+from dlscratch._trainer_advice import advice
+from dlscratch._trainer_inputs import (
+    check_targets,
+    describe_inputs,
+    optimizer_from,
+    require_functions,
+    resident,
+)
 from dlscratch.backend import Array, _working_on, device_of, to_device, to_numpy
 from dlscratch.config import _new_generator
 from dlscratch.fast import accelerate
 from dlscratch.fast._textbook import is_plain_network
 from dlscratch.network import Network, _in_batches
 from dlscratch.schedules import Schedule
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "IProgress")  # a notebook without widgets just has no bar
+    from tqdm.auto import tqdm
 
 __all__ = ["DivergedError", "Trainer"]
 
@@ -79,7 +95,7 @@ class Trainer:
         if evaluate_sample_num_per_epoch is not None:
             whole_number("evaluate_sample_num_per_epoch", evaluate_sample_num_per_epoch)
         self.evaluate_sample_num_per_epoch, self.verbose = evaluate_sample_num_per_epoch, verbose
-        refuse_uncalled(schedule, augment)
+        require_functions(schedule, augment)
         self.schedule, self.augment, self.max_grad_norm = schedule, augment, max_grad_norm
 
         self._device = device_of(next(iter(network.params.values()), None))
@@ -98,7 +114,7 @@ class Trainer:
         self._unread_losses: list[Array] = []
         self._rng = _new_generator()
         if isinstance(network, Network):
-            network.info.setdefault("input_shape", list(self.x_train.shape[1:]))
+            network.info.update(describe_inputs(self.x_train) | network.info)
 
         self.checkpoint = None if checkpoint is None else Path(checkpoint).expanduser()
         self._recipe = _checkpoint.recipe_of(self) if self.checkpoint else {}
@@ -133,6 +149,10 @@ class Trainer:
                     next_read = time.monotonic() + _SECONDS_BETWEEN_READS
                     bar.set_description(f"loss {np.mean(self._losses[-50:]):.4f}", refresh=False)
                 bar.update()
+        if self.verbose:
+            nothing_left = f"all {self.epochs} epochs are done already; raise epochs to train on"
+            for remark in advice(self) if steps else [nothing_left]:
+                say(remark)
 
     def train_step(self) -> None:
         """Train on the next mini-batch, and evaluate if it ends an epoch."""
@@ -177,6 +197,8 @@ class Trainer:
         if self.checkpoint is None:
             if resume:
                 raise ValueError("resume=True needs the checkpoint to go on from")
+        elif self.checkpoint.is_dir():
+            raise IsADirectoryError(f"checkpoint names a file, but {self.checkpoint} is a folder")
         elif resume:
             _checkpoint.restore(self, self.checkpoint)
         elif self.checkpoint.exists():

@@ -28,6 +28,11 @@ def test_every_layer(tmp_path, kind, data):
     assert_runs_alike(tmp_path / "net.onnx", net, x)
 
 
+def test_layer_norm_of_one_value(tmp_path):
+    to_onnx(net := Network([L.LayerNormalization([2.0], [3.0])]), (4, 1), tmp_path / "net.onnx")
+    assert_runs_alike(tmp_path / "net.onnx", net, np.random.randn(3, 4, 1))
+
+
 @given(network_cases())
 def test_random_networks(tmp_path, case):
     net, x, _ = case

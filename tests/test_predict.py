@@ -46,6 +46,17 @@ def photo(ink, rng):
     return picture(np.rot90(as_bytes(colours)), "JPEG", exif=exif)
 
 
+def on_a_desk(ink, rng):
+    page = np.pad(0.9 - 0.5 * ink, ((8, 8), (45, 8)), constant_values=0.9)
+    rows, columns = np.indices(page.shape)
+    page[columns < 30 - rows / 10] = 0.1  # darker than the pencil, and not quite straight
+    return picture(as_bytes(page + rng.normal(0, 0.01, page.shape)), "JPEG")
+
+
+def in_a_frame(ink, _):
+    return picture(as_bytes(np.pad(1 - np.pad(ink, 8), 2, constant_values=0.5)))
+
+
 STYLES = {
     "dark on light": lambda ink, _: picture(as_bytes(1 - ink)),
     "light on dark": lambda ink, _: picture(as_bytes(ink)),
@@ -53,6 +64,8 @@ STYLES = {
     "white on nothing": lambda ink, _: picture(as_bytes(np.dstack([0 * ink + 1, ink]))),
     "16 bits": lambda ink, _: picture((60000 - 50000 * ink).astype(np.uint16)),
     "photo": photo,
+    "on a desk": on_a_desk,
+    "in a frame": in_a_frame,
 }
 
 
@@ -102,6 +115,22 @@ def test_a_model_of_other_pictures_gets_them_only_resized(tmp_path):
     Image.new("RGB", (50, 70), "green").save(tmp_path / "leaf.jpg")
     output = run_python("-m", "dlscratch", "predict", "model.npz", "leaf.jpg", cwd=tmp_path).stdout
     assert output.startswith("leaf.jpg: green (100.0%)")
+
+
+def test_a_model_knows_whether_it_was_trained_on_digits(trained, tmp_path):
+    x, t = np.random.rand(20, 784), np.arange(20) % 2
+    TwoLayerNet(784, 3, 2).save_params(tmp_path / "unknown.npz")
+    Trainer(net := TwoLayerNet(784, 3, 2), x, t, x, t)
+    net.save_params(tmp_path / "noise.npz")
+    assert trained[0].info["like_mnist"] and not net.info["like_mnist"]
+
+    Image.new("L", (9, 9)).save(tmp_path / "a.png")  # as a digit, it would be refused
+    noise, unknown = (
+        run_python("-m", "dlscratch", "predict", model, "a.png", cwd=tmp_path, check=False)
+        for model in ("noise.npz", "unknown.npz")
+    )
+    assert (noise.returncode, noise.stderr) == (0, "")
+    assert "--prepare resize" in unknown.stderr and "is blank" in unknown.stderr
 
 
 @pytest.mark.parametrize("is_inverted", [False, True])

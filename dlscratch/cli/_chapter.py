@@ -19,7 +19,7 @@ from dlscratch._arrays import place
 from dlscratch._bundled import bundled_folder
 from dlscratch._files import DataError, replacing
 from dlscratch.backend import Array, DeviceError, _working_on, limit_gpu_memory, to_device, to_numpy
-from dlscratch.cli._options import add_shared_options
+from dlscratch.cli._options import add_shared_options, as_words
 from dlscratch.cli._output import OutputFolder
 from dlscratch.config import get_config, seed, set_config
 from dlscratch.datasets import load_dataset
@@ -43,18 +43,19 @@ class Chapter(argparse.ArgumentParser):
     def __init__(
         self, name: str, *takes: Literal["epochs", "kernels", "data", "resume", "ranks"]
     ) -> None:
-        super().__init__(name)
+        super().__init__(name, allow_abbrev=False)
         add_shared_options(self, takes)
         self._takes_ranks = "ranks" in takes
         self._group: Group | None = None
         self._data_info: dict[str, Any] = {}
+        self._checkpointed: Network | None = None
         # In a notebook, the command line is the kernel's own.
         self._in_notebook = "ipykernel" in sys.modules and "-f" in sys.argv
 
-    def start(self, *flags: str) -> argparse.Namespace:
+    def start(self, *flags: Any) -> argparse.Namespace:
         """Set the device, the seed and the output folder from `flags` and the command line."""
         command_line = [] if self._in_notebook else sys.argv[1:]
-        self.options = options = self.parse_args([*flags, *command_line])
+        self.options = options = self.parse_args([*as_words(flags), *command_line])
         if not self._in_notebook:
             sys.excepthook = self._report
             if not options.show:
@@ -65,6 +66,8 @@ class Chapter(argparse.ArgumentParser):
         except (ValueError, ImportError, DeviceError) as error:
             self.error(str(error))
         seed(options.seed)
+        if options.quick:
+            print("--quick: a short trial; the lesson's text describes the full run")
 
         self.out = (options.out or Path("runs", self.prog)).expanduser()
         self._is_resumed = getattr(options, "resume", False)
@@ -84,23 +87,16 @@ class Chapter(argparse.ArgumentParser):
         return place(values, self.device, "float64")
 
     def load_data(self, flatten: bool = True) -> tuple[Split, Split]:
-        """Return the training and test sets on the device, or the start of each with --quick.
-
-        It also sets `class_names`, and `sizes`: the number of values in an image, and of classes.
-        """
+        """Return the training and test sets on the device, or the start of each with --quick."""
         source = getattr(self.options, "data", "mnist")
         settings = {k: v for k, v in vars(self.options).items() if k in ("image_size", "max_gib")}
         dataset = load_dataset(source, flatten=flatten, **settings)
-        self.class_names = dataset.class_names
-        self.sizes = int(np.prod(dataset.image_shape)), len(self.class_names)
-        if len(self.class_names) < 2:
-            self.error(
-                f"{source} has only the class {self.class_names[0]}, so there is nothing to learn"
-            )
+        if len(names := dataset.class_names) < 2:
+            self.error(f"{source} has only the class {names[0]}, so there is nothing to learn")
 
         some = to_numpy(dataset[0][0][:500]).reshape(-1, *dataset.image_shape)
         self._data_info = {
-            "class_names": self.class_names,
+            "class_names": names,
             "image_shape": list(dataset.image_shape),
             "like_mnist": are_like_mnist(some),
         }
@@ -114,6 +110,18 @@ class Chapter(argparse.ArgumentParser):
                 splits.append((x[order], t[order]))
         return splits[0], splits[1]
 
+    @property
+    def class_names(self) -> list[str]:
+        if not self._data_info:
+            raise RuntimeError("this Chapter has no data yet; run the cell that calls load_data")
+        return self._data_info["class_names"]
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The number of values in an image, and of classes."""
+        classes = len(self.class_names)
+        return int(np.prod(self._data_info["image_shape"])), classes
+
     def shipped_weights(self, name: str) -> Path:
         return bundled_folder("datasets") / "weights" / name
 
@@ -124,6 +132,11 @@ class Chapter(argparse.ArgumentParser):
     def checkpointing(self, net: Network) -> dict[str, Any]:
         """Return Trainer's arguments for keeping a checkpoint of `net`, and for --resume."""
         net.info.update(self._data_info)
+        if self._checkpointed is not None and self._output:  # a notebook's cell is run again
+            self._output.begin_run()
+        if net is self._checkpointed and not self._is_resumed:
+            print("this network goes on from its present weights; build it again to start afresh")
+        self._checkpointed = net
         path = self.output("checkpoint.npz")
         if self._group:
             self._group.gather(None)  # until rank 0 has moved an earlier one
@@ -162,6 +175,8 @@ class Chapter(argparse.ArgumentParser):
             plt.show()
 
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized") and {"--gpu", "--cuda"} & set(message.split()):
+            message += "; write --device gpu"
         if self._group and self._group.size > 1:
             print(f"{self.prog}: {message}", file=sys.stderr)
             self._group.stop_all()

@@ -16,11 +16,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main() -> None:
-    parser = _Parser("dlscratch", description="Deep learning from scratch.")
+    parser = _Parser("dlscratch", description="Deep learning from scratch.", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, action: Any, purpose: str) -> Any:
-        subparser = commands.add_parser(name, help=purpose, description=purpose)
+        subparser = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         subparser.set_defaults(action=action)
         return subparser.add_argument
 

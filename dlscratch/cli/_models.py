@@ -26,8 +26,8 @@ def predict(options: argparse.Namespace) -> None:
     net = load_network(options.model)
     input_shape = tuple(net.info.get("input_shape", (1, 28, 28)))
     shape = _picture_shape(net, input_shape, options.model)
-    is_digit = net.info.get("like_mnist", shape == (1, 28, 28))
-    is_digit = {"digit": True, "resize": False, "auto": is_digit}[options.prepare]
+    prepare = options.prepare
+    is_digit = _reads_digits(net, shape) if prepare == "auto" else prepare == "digit"
     if options.seen and options.seen.resolve() in map(Path.resolve, options.pictures):
         raise DataError(f"--seen would replace the picture {options.seen}; choose another name")
 
@@ -67,6 +67,13 @@ def export(options: argparse.Namespace) -> None:
         raise DataError(f"{target} is the model itself; choose another name")
     to_onnx(net, shape, target)
     print(f"wrote {target}")
+
+
+def _reads_digits(net: Network, shape: Shape) -> bool:
+    if "like_mnist" in net.info or shape != (1, 28, 28):
+        return bool(net.info.get("like_mnist"))
+    say("taking this for a model of digits like MNIST's; if it is not, add --prepare resize")
+    return True
 
 
 def _picture_shape(net: Network, input_shape: Shape, path: Path) -> Shape:

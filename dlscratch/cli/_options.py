@@ -1,6 +1,7 @@
 """The command-line options that chapters share."""
 
 import argparse
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,19 @@ _WHERE_THEY_APPLY: dict[str, dict[str, dict[str, Any]]] = {
     "resume": {"--resume": {"action": "store_true", "help": "go on from the last checkpoint"}},
     "ranks": {},
 }
+
+
+def as_words(flags: Iterable[Any]) -> list[str]:
+    """Read options as people type them in a notebook: ("--epochs", 3), "--epochs 3" or a list."""
+    words = []
+    for flag in flags:
+        if isinstance(flag, list | tuple):
+            words += as_words(flag)
+        elif (text := str(flag)).startswith("--") and " " in text.partition("=")[0]:
+            words += shlex.split(text.replace("\\", "\\\\"))  # a Windows path keeps its backslashes
+        else:
+            words.append(text)
+    return words
 
 
 def add_shared_options(parser: argparse.ArgumentParser, takes: Iterable[str]) -> None:

@@ -12,7 +12,13 @@ class OutputFolder:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()  # fail now, and not after minutes of training
         self.folder = folder
-        self._has_earlier_run = not is_resumed and any((folder / n).exists() for n in _OF_A_RUN[:3])
+        self._is_resumed = is_resumed
+        self.begin_run()
+
+    def begin_run(self) -> None:
+        """From now on, what the folder holds belongs to an earlier run."""
+        has_model = any((self.folder / name).exists() for name in _OF_A_RUN[:3])
+        self._has_earlier_run = has_model and not self._is_resumed
         self._shelf: Path | None = None
         self._claimed: set[str] = set()
 

@@ -12,6 +12,8 @@ from dlscratch.datasets._pictures import open_picture
 
 _FRAME, _BOX = 28, 20  # MNIST fits each digit into a box, and centres its mass in a frame
 _WORKING_SIZE = 400
+_EDGES = (np.s_[0, :], np.s_[-1, :], np.s_[:, 0], np.s_[:, -1])
+_FAINTEST = 12  # grey levels from the paper
 _INK = 0.25  # of the strongest contrast; what is fainter does not count as part of the digit
 
 
@@ -22,8 +24,8 @@ def read_digit(image_file: PathLike) -> Array:
     """
     picture = open_picture(Path(image_file).expanduser())
     picture.thumbnail((_WORKING_SIZE * 2, _WORKING_SIZE * 2), Image.Resampling.BOX)
-    ink = _ink(np.asarray(picture.convert("RGB"), np.float32))
-    if ink.max() < 12:
+    ink = _without_surround(_ink(np.asarray(picture.convert("RGB"), np.float32)))
+    if ink.max() < _FAINTEST:
         raise DataError(f"{image_file} is blank: nothing in it stands out from the background")
     ink = _cropped(_bold_enough(_cropped(ink / ink.max())))
     ink = np.clip((ink / np.quantile(ink[ink > _INK], 0.9) - 0.08) / 0.92, 0, 1)
@@ -77,6 +79,37 @@ def _ink(colours: Array) -> Array:
         surface += np.linalg.lstsq(known[is_paper], misfit, rcond=1e-3)[0]
     ink = np.abs(colours - terms @ surface).max(axis=-1)
     return np.clip(ink - 2 * np.median(ink), 0, None)  # the grain of the paper
+
+
+def _without_surround(ink: Array) -> Array:
+    """Wipe out a frame, or the desk beside the paper: whatever runs along an edge.
+
+    So may a tightly cropped digit. Then no other digit is left in the clear, and nothing is wiped.
+    """
+    marks = ink > _INK * ink.max()
+    along_an_edge = np.zeros_like(marks)
+    for edge in _EDGES:
+        along_an_edge[edge] |= marks[edge] & (marks[edge].mean() > 0.4)
+    if not along_an_edge.any():
+        return ink
+    surround = Image.fromarray(np.uint8(255) * _joined_to(along_an_edge, marks))
+    with_fringe = np.asarray(surround.filter(ImageFilter.BoxBlur(max(ink.shape) / 60))) > 0
+    rest = np.where(with_fringe, 0, ink)
+    left = rest > max(_INK * rest.max(), _FAINTEST)
+    is_tall = left.any(axis=1).sum() > min(ink.shape) / 12
+    return rest if is_tall and not any(left[edge].any() for edge in _EDGES) else ink
+
+
+def _joined_to(start: Array, marks: Array) -> Array:
+    """Return the marks that touch `start` or each other, by spreading along rows and columns."""
+    reached, count = start, 0
+    while reached.sum() > count:
+        count = reached.sum()
+        for _ in range(2):
+            runs = np.cumsum(np.pad(~marks, ((0, 0), (1, 0)), constant_values=True))
+            runs = runs.reshape(len(marks), -1)[:, 1:]  # one number for each unbroken run of marks
+            reached, marks = (np.isin(runs, runs[reached]) & marks).T, marks.T
+    return reached
 
 
 def _cropped(ink: Array) -> Array:

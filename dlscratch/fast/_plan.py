@@ -23,6 +23,8 @@ def accelerate(net: Any, kernels: str | None = None) -> "Plan":
 
     kernels: "auto", "always" or "never"; the configured setting by default
     """
+    if isinstance(net, type):
+        raise TypeError(f"expected a network, but got its class; write {net.__name__}(...)")
     if isinstance(net, Plan):
         net = net.network
     if missing := [name for name in ("params", "gradient", "loss") if not hasattr(net, name)]:
@@ -63,6 +65,8 @@ class Plan:
         self, x: ArrayLike, t: ArrayLike, optimizer: Any, max_grad_norm: float | None = None
     ) -> Array:
         """Train on one batch. Return its loss before the update, as a 0-d array on the device."""
+        if isinstance(optimizer, str | type):
+            raise TypeError(f"step needs one optimizer to keep, as Adam() is, not {optimizer!r}")
         with self._code_for(x) as code:
             loss = code.step(x, t, optimizer, max_grad_norm)
         return np.asarray(loss) if device_of(loss) == "cpu" else loss

@@ -1,5 +1,6 @@
 """`check_gradients`: from a target and its inputs to a report."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -61,18 +62,9 @@ def check_gradients(
             report.culprits = _culprits(subject, rewind, seed)
             if not report.culprits:
                 report.notes.append("No inner layer fails alone; look at the code that joins them.")
-    report.notes += _untrained_arrays(subject)
-    return report
-
-
-def _untrained_arrays(subject: Subject) -> list[str]:
-    """Such an array may be a constant. Or its gradient was forgotten, which no check would show."""
     inventory = getattr(subject, "inventory", None) or getattr(subject.target, "_inventory", None)
-    return [
-        f"{slot.layer_name}.{slot.attribute} has no d{slot.attribute}, so it is not trained."
-        for slot in (inventory.state.values() if inventory else ())
-        if not hasattr(slot.layer, "state_names")
-    ]
+    report.notes += inventory.untrained_arrays() if inventory else []
+    return report
 
 
 def assert_gradients(target: Any, *inputs: Any, **options: Any) -> Report:
@@ -81,6 +73,8 @@ def assert_gradients(target: Any, *inputs: Any, **options: Any) -> Report:
     report = check_gradients(target, *inputs, **options)
     if not report.ok:
         raise AssertionError(str(report))
+    for note in report.notes:  # nobody reads the report of a test that passes
+        warnings.warn(note, stacklevel=2)
     return report
 
 

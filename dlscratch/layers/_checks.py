@@ -61,8 +61,10 @@ def weight(layer: Layer, W: Any, axes: tuple[str, ...]) -> Array:
     """Return `W` itself if it is a float array with these axes."""
     W = as_float(W)
     if W.ndim != len(axes) or W.size == 0:
+        shape = f"({', '.join(axes)})"
         raise ValueError(
-            f"{type(layer).__name__} needs W of shape ({', '.join(axes)}), but got {W.shape}"
+            f"{type(layer).__name__} needs W of shape {shape}, but got {W.shape}; "
+            f"a layer takes arrays and not sizes, such as initializers.he({shape})"
         )
     return W
 

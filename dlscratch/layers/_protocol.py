@@ -21,11 +21,18 @@ def require_layer(value: Any, where: str) -> Layer:
     return value
 
 
+def require_layers(values: Any, owner: str) -> list[Layer]:
+    if is_layer(values):
+        raise TypeError(f"{owner} takes its layers in a list, as in {owner}([first, second])")
+    return [require_layer(value, f"{owner}'s layers[{i}]") for i, value in enumerate(values)]
+
+
 def run_forward(layer: Layer, x: Array, train_flg: bool) -> Array:
     """Call `layer.forward`, with the mode if the layer takes one."""
-    if takes_mode(layer.forward):
-        return layer.forward(x, train_flg=train_flg)
-    return layer.forward(x)
+    out = layer.forward(x, train_flg=train_flg) if takes_mode(layer.forward) else layer.forward(x)
+    if out is None:
+        raise TypeError(f"{type(layer).__name__}.forward returned None; end it with: return out")
+    return out
 
 
 def run_backward(layer: Layer, dout: Array | None) -> Array:

@@ -4,19 +4,19 @@ from collections.abc import Iterable, Mapping
 
 from dlscratch.backend import Array
 from dlscratch.layers._checks import checked
-from dlscratch.layers._protocol import Layer, require_layer, run_forward
+from dlscratch.layers._protocol import Layer, require_layers, run_forward
 
 
 @checked
 class Residual:
     """y = x + F(x), where F runs `layers` in order
 
-    The gradient reaches x along the shortcut too, so it cannot fade away in a deep network.
+    dL/dx is dout plus what comes back through F, so it gets through even where F's share is tiny.
     """
 
     def __init__(self, layers: Iterable[Layer] | Mapping[str, Layer]) -> None:
         layers = layers.values() if isinstance(layers, Mapping) else layers
-        self.layers = tuple(require_layer(layer, "an entry of Residual") for layer in layers)
+        self.layers = tuple(require_layers(layers, "Residual"))
 
     def forward(self, x: Array, train_flg: bool = True) -> Array:
         out = x

@@ -1,0 +1,118 @@
+"""What students get wrong, and what they are told."""
+
+import numpy as np
+import pytest
+
+from dlscratch import Network, Trainer, accelerate, assert_gradients
+from dlscratch.functions import cross_entropy_error
+from dlscratch.initializers import he, zeros
+from dlscratch.layers import Affine, Convolution, Dropout, Relu, Residual, Sigmoid
+from dlscratch.models import SimpleConvNet
+from dlscratch.optimizers import SGD, Adam
+from dlscratch.schedules import cosine, warmup
+
+X, T = np.ones((4, 784), np.float32), np.arange(4)
+DATA = X, T, X, T
+
+
+def mlp(activation=None, init=he):
+    first, second = Affine(init((784, 32)), zeros(32)), Affine(init((32, 10)), zeros(10))
+    return Network([first, activation or Relu(), second])
+
+
+class Forgetful(Relu):
+    def forward(self, x):
+        super().forward(x)
+
+
+class Stretch:
+    def __init__(self):
+        self.alpha = np.ones(32, np.float32)
+
+    def forward(self, x):
+        return x * self.alpha
+
+    def backward(self, dout):
+        return dout * self.alpha
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda: Adam(mlp().params), "params go to its update"),
+        (lambda: SGD("0.1"), "learning rate must be a number, not a str"),
+        (lambda: SGD().update(mlp().gradient(X, T), mlp().params), r"update\(params, grads\)"),
+        (lambda: Network(Relu(), Relu()), "in a list"),
+        (lambda: Residual(Relu()), "in a list"),
+        (lambda: Network([Relu()], Relu()), "last_layer must be a loss"),
+        (lambda: Affine(784, 50), "arrays and not sizes"),
+        (lambda: Convolution(1, 32, 3), r"he\(\(FN, C, FH, FW\)\)"),
+        (lambda: Dropout(X), "must be a number"),
+        (lambda: warmup(cosine()), "fraction must be a number, not a function"),
+        (lambda: mlp().predict(np.ones((28, 28))), r"x\[None\]"),
+        (lambda: mlp(Forgetful()).predict(X), "Forgetful.forward returned None"),
+        (lambda: mlp().load_params("."), "is a folder"),
+        (lambda: Network([Affine(he((784, 1)), 0)]).loss(X, T % 2), "use SigmoidWithLoss"),
+        (lambda: cross_entropy_error([[-2.0, 3.0]], [1]), r"softmax\(scores\)"),
+        (lambda: accelerate(mlp()).step(X, T, "adam"), r"Adam\(\)"),
+        (lambda: Trainer(SimpleConvNet, *DATA), r"write SimpleConvNet\(...\)"),
+        (lambda: Trainer(mlp(), T, X, T, X), "swapped"),
+        (lambda: Trainer(mlp(), *DATA, schedule="cosine"), r"schedules.cosine\(\)"),
+        (lambda: Trainer(mlp(), *DATA, augment=True), r"RandomShiftRotate\(\)"),
+        (lambda: Trainer(mlp(), *DATA, checkpoint="."), "is a folder"),
+    ],
+)
+def test_the_error_gives_the_fix(mistake, advice):
+    with pytest.raises((TypeError, ValueError, OSError), match=advice):
+        mistake()
+
+
+@pytest.fixture
+def notices(mnist, capsys):
+    def train(net, train_scale=1, test_scale=1, lr=0.1, times=1):
+        x, t = mnist
+        data = x * train_scale, t, x[:100] * test_scale, t[:100]
+        trainer = Trainer(net, *data, epochs=2, optimizer_param={"lr": lr})
+        for _ in range(times):
+            trainer.train()
+        return [line for line in capsys.readouterr().err.splitlines() if "compiling" not in line]
+
+    return train
+
+
+def test_a_good_run_gets_no_notice(notices):
+    assert notices(mlp()) == []
+
+
+@pytest.mark.parametrize(
+    ("layers", "settings", "advice"),
+    [
+        ({}, {"train_scale": 255, "test_scale": 255}, "the inputs reach 255"),
+        ({}, {"train_scale": 1 / 255, "test_scale": 1 / 255}, "the inputs reach 0.00392"),
+        ({}, {"test_scale": 255}, "x_train reaches 1 but x_test 255"),
+        ({}, {"lr": 30}, "lower learning rate than 30"),
+        ({}, {"lr": 1e-9}, "another learning rate"),
+        ({}, {"times": 2}, "all 2 epochs are done already"),
+        ({"init": zeros}, {}, "W1 is all zeros"),
+        ({"activation": Stretch()}, {}, "Stretch1.alpha has no dalpha"),
+    ],
+)
+def test_a_run_that_went_wrong_says_why(notices, layers, settings, advice):
+    (notice,) = notices(mlp(**layers), **settings)
+    assert advice in notice
+
+
+def test_a_passing_check_warns_of_a_forgotten_gradient():
+    with pytest.warns(UserWarning, match="alpha has no dalpha"):
+        assert_gradients(Stretch(), np.ones((2, 32)))
+
+
+def test_weights_of_other_layers_load_with_a_warning(tmp_path):
+    (saved := mlp()).save_params(tmp_path / "net.npz")
+    with pytest.warns(UserWarning, match="Affine, Relu, Affine, but .* Affine, Sigmoid, Affine"):
+        (net := mlp(Sigmoid())).load_params(tmp_path / "net.npz")
+    assert np.array_equal(net.params["W1"], saved.params["W1"])
+
+
+def test_a_network_prints_its_layers():
+    assert str(mlp()) == "Network(Affine1, Relu1, Affine2; SoftmaxWithLoss)"
