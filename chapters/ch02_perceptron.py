@@ -96,7 +96,7 @@ print("XOR   ", *(f"{y:^6}" for y in truth["XOR"]))
 # %%
 axis = np.linspace(-0.5, 1.5, 301)
 plane = [chapter.array(values.ravel()) for values in np.meshgrid(axis, axis)]
-figure, panels = plt.subplots(1, 4, figsize=(11, 3.7), sharey=True)
+figure, panels = plt.subplots(1, len(truth), figsize=(2.75 * len(truth), 3.7), sharey=True)
 for panel, name in zip(panels, truth, strict=True):
     decide: Callable[..., Array] = xor if name == "XOR" else functools.partial(gate, name)
     answers = to_numpy(decide(*plane)).reshape(len(axis), -1)

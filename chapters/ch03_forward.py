@@ -81,10 +81,14 @@ with np.load(chapter.shipped_weights("ch03_mlp.npz")) as file:
     b1, b2, b3 = (to_device(file[f"b{i}"], chapter.device) for i in (1, 2, 3))
 
 
-def predict(x: Array) -> Array:
+def scores_of(x: Array) -> Array:
     z1 = sigmoid(x @ W1 + b1)
     z2 = sigmoid(z1 @ W2 + b2)
-    return softmax(z2 @ W3 + b3)
+    return z2 @ W3 + b3
+
+
+def predict(x: Array) -> Array:
+    return softmax(scores_of(x))
 
 
 net = MultiLayerNet(784, [48, 32], 10, activation="sigmoid")
@@ -118,7 +122,7 @@ chapter.finish(test_accuracy=accuracy, batch_speedup=seconds[1] / seconds[100])
 # %% [markdown]
 # ## Exercises
 #
-# 1. Remove `softmax` from `predict`. Why do the answers stay the same?
+# 1. In the last loop, use `scores_of` in place of `predict`. Why do the answers stay the same?
 # 2. Feed in `1 - x_test`, which is dark ink on light paper. What does the accuracy tell you about
 #    what the network has learnt?
 # 3. Time batches of 10, 1,000 and 10,000 as well. Where does the gain stop?

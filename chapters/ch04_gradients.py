@@ -119,9 +119,10 @@ chapter.save_figure("descent", figure)
 # %% [markdown]
 # ## A real network, trained this way
 #
-# A network's loss is just a bowl with more axes. Each weight costs two forward passes at every
-# step, so we keep it small: we average the digits down to 7x7 and use 12 hidden units. And we
-# measure the loss on a random *mini-batch* of 100 images, not on all of them.
+# A network's loss is no bowl: it has plateaus, saddles and many valleys, along hundreds of axes.
+# The same step downhill still works. Each weight costs two forward passes at every step, so we
+# keep the network small: we average the digits down to 7x7 (chapter 7 explains that layer) and use
+# 12 hidden units. And we measure the loss on a random *mini-batch* of 100 images, not on all.
 
 # %%
 (x_train, t_train), (x_test, t_test) = chapter.load_data(flatten=False)
@@ -169,7 +170,7 @@ chapter.finish(
 # %% [markdown]
 # ## Exercises
 #
-# 1. Draw the V again in float32. Where is its lowest point now?
+# 1. Draw the V again, with `.astype(np.float32)` on both `x` and `h`. Where is its lowest point?
 # 2. On the bowl, one step multiplies $p_1$ by $1 - 6\eta$. Find the rate at which descent starts
 #    to diverge, and check it.
 # 3. Train with mini-batches of 5 and of 1,000. Compare the curves, and the time for a step.

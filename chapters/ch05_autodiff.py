@@ -60,7 +60,8 @@ def cubic(x: Any) -> Any:
     return x * x * x + x
 
 
-assert naive_grad(cubic, 2.0) == grad(cubic)(2.0) == 3 * 2**2 + 1
+print("by our tape", naive_grad(cubic, 2.0), "and by the formula", 3 * 2**2 + 1)
+assert naive_grad(cubic, 2.0) == grad(cubic)(2.0) == 3 * 2**2 + 1, "the tape is wrong"
 
 # %% [markdown]
 # ## Derivatives of derivatives
@@ -147,8 +148,9 @@ chapter.finish(test_accuracy=test_accuracy[-1], history=history)
 # %% [markdown]
 # ## Exercises
 #
-# 1. Give `Noted` subtraction and `exp`. Then write `=` for `+=` in the sweep: which functions
-#    still get the right gradient?
-# 2. Take the loss's gradient with respect to the *image*, and draw it. Add a little of its sign
-#    to the image. What does the network answer now?
-# 3. Add a term to `loss` that charges for the size of that gradient, and train again.
+# 1. Give `Noted` subtraction and `exp`. Then write `=` for `+=` in the sweep, and see `cubic` fail
+#    its check. Which functions still get the right gradient?
+# 2. `grad(loss, 1)` differentiates by the second argument, the *image*. Draw that gradient, and add
+#    a little of its sign to the image. What does the network answer now?
+# 3. Write `penalised(params, x, t)`: the loss, plus 10 times the sum of that gradient's squares.
+#    Use it in the training loop. Is the network harder to fool?

@@ -98,7 +98,8 @@ layers, last_layer = [Affine(W1, b1), Relu(), Affine(W2, b2)], SoftmaxWithLoss()
 net = Network(layers, last_layer)
 net.info["input_shape"] = [pixels]  # saved with it, for `dlscratch predict`
 x, t = x_train[:10], t_train[:10]
-assert compare_gradients(gradient_by_hand(x, t), net.gradient(x, t)).ok
+comparison = compare_gradients(gradient_by_hand(x, t), net.gradient(x, t))
+assert comparison.ok, comparison
 
 # %% [markdown]
 # ## Is it right, and is it faster?
@@ -159,6 +160,6 @@ chapter.finish(test_accuracy=test_accuracy[-1], history=history, gradients_agree
 # ## Exercises
 #
 # 1. Add a tip of 10% to the taxi's graph. Predict every slope before you run it.
-# 2. Leave out `* (a1 > 0)` in `gradient_by_hand`, and print the comparison. Which tensors are
-#    wrong, and why only those?
+# 2. Leave out `* (a1 > 0)` in `gradient_by_hand`, and read the comparison that stops the lesson.
+#    Which tensors are wrong, and why only those?
 # 3. Start `W1` and `W2` at zero. Use the three formulas to explain what the training then does.

@@ -26,8 +26,8 @@ options = chapter.start()
 # %% [markdown]
 # ## By hand
 #
-# Whatever the scale of the input, the output is the same. So the scale of the weights in the layer
-# before no longer matters to the forward pass.
+# As long as $\sigma^2$ is well above $\epsilon$, the output is the same for any scale of the input.
+# So the scale of the weights in the layer before hardly matters to the forward pass.
 
 # %%
 x = normal((64, 3), std=5) + 20
@@ -65,7 +65,8 @@ for scale in scales:
         net = MultiLayerNet(
             pixels, [100] * 4, classes, weight_init_std=scale, use_batchnorm=name == "with"
         )
-        trainer = Trainer(net, *train, *test, chapter.epochs(2, quick=6), verbose=False)
+        epochs = chapter.epochs(2, quick=6)
+        trainer = Trainer(net, *train, *test, epochs, optimizer_param={"lr": 0.01}, verbose=False)
         try:
             trainer.train()
             results[scale] = trainer.test_acc_list[-1]
@@ -74,8 +75,9 @@ for scale in scales:
         print(f"weights of {scale:<6} {name:8}batch norm: {results[scale]:.2%}")
 
 # %% [markdown]
-# Without it, only a narrow band around He's value of about 0.1 learns at all. With it, every scale
-# learns. Large weights are still slow, because a step of a given length turns them less.
+# Without it, only a narrow band learns at all, near He's 0.14 for layers of 100. With it, every
+# scale learns. Large weights are slow, because a step of a given length turns them less; at 0.3,
+# that even puts batch normalization behind.
 
 # %%
 figure, panel = plt.subplots(figsize=(7, 4.4))
@@ -93,5 +95,5 @@ chapter.finish(trainer, accuracies=accuracies)
 # ## Exercises
 #
 # 1. Look at the gradient of `b1` in a network with batch normalization. Why is it zero?
-# 2. Train with `mini_batch_size=2`. What goes wrong?
+# 2. Train with `mini_batch_size=2`, under `--quick`. What goes wrong?
 # 3. Find the highest learning rate that still works, with and without batch normalization.

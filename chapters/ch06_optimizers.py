@@ -30,24 +30,24 @@ options = chapter.start()
 # %% [markdown]
 # ## In a valley
 #
-# Our valley is $f = \tfrac12 (w_0^2 + 30 w_1^2)$, so its gradient is $(w_0, 30 w_1)$. An optimizer
-# is an object that remembers $v$ or $h$ between calls of `update`.
+# Our valley is $f = \tfrac12 (w_0^2 + 30 w_1^2)$, or $\tfrac12 w^T A w$, so its gradient is $Aw$.
+# An optimizer is an object that remembers $v$ or $h$ between calls of `update`.
 
 # %%
-steepness, start = chapter.array([1, 30]), chapter.array([-8, 1.5])
+A, start = chapter.array([[1, 0], [0, 30]]), chapter.array([-8, 1.5])
 
 
 def path_of(optimizer: Any, steps: int = 25) -> Array:
     params, path = {"w": start.copy()}, [start]
     for _ in range(steps):
-        optimizer.update(params, {"w": steepness * params["w"]})
+        optimizer.update(params, {"w": A @ params["w"]})
         path.append(params["w"].copy())
     return np.stack(path)
 
 
 w, v = start, 0 * start
 for _ in range(25):
-    v = 0.7 * v - 0.04 * steepness * w
+    v = 0.7 * v - 0.04 * (A @ w)
     w = w + v
 assert np.allclose(w, path_of(Momentum(lr=0.04, momentum=0.7))[-1])
 
@@ -56,14 +56,16 @@ assert np.allclose(w, path_of(Momentum(lr=0.04, momentum=0.7))[-1])
 # AdaGrad and Adam set off diagonally, as if the valley were round.
 
 # %%
-w0, w1 = np.meshgrid(np.linspace(-9, 3, 99), np.linspace(-2, 2, 99))
+left, top = to_numpy(start) * [1.1, 1.3]
+grid = np.stack(np.meshgrid(np.linspace(left, -left / 3, 99), np.linspace(-top, top, 99)), axis=-1)
+height = (grid @ to_numpy(A) * grid).sum(axis=-1) / 2
 figure, panels = plt.subplots(2, 2, figsize=(10, 5.5), sharex=True, sharey=True)
 distances = {}
 walkers = [SGD(0.062), Momentum(0.04, momentum=0.7), AdaGrad(2), Adam(0.5)]
 for panel, walker in zip(panels.flat, walkers, strict=True):
     name, path = type(walker).__name__, to_numpy(path_of(walker))
     distances[name] = np.linalg.norm(path[-1])
-    panel.contour(w0, w1, np.sqrt(w0**2 + 30 * w1**2), colors="lightgrey")
+    panel.contour(grid[..., 0], grid[..., 1], np.sqrt(height), colors="lightgrey")
     panel.plot(*path.T, "o-", markersize=3)
     panel.plot(0, 0, "r+", markersize=12)
     panel.set(
@@ -106,7 +108,8 @@ chapter.finish(trainer, accuracies=accuracies, distances=distances)
 # %% [markdown]
 # ## Exercises
 #
-# 1. Give SGD a rate of 0.1 on MNIST. How much of the gap is left?
-# 2. Turn the valley by 45 degrees. Which optimizers keep their paths, and which lose their edge?
+# 1. On MNIST, give SGD `optimizer_param={"lr": 0.1}`. How much of the gap is left?
+# 2. With a matrix `R` that turns by 45 degrees, set `A, start = R @ A @ R.T, R @ start`. Which
+#    optimizers' paths just turn with the valley, and which lose their edge?
 # 3. AdaGrad's $h$ only ever grows. What does that do to a long run, and how does RMSprop, in
 #    `dlscratch/optimizers.py`, avoid it?

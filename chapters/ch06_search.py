@@ -6,7 +6,7 @@
 #
 # $$\eta = 10^{\,U(-4,\,0)}, \qquad \lambda = 10^{\,U(-7,\,-1)}$$
 #
-# Thirty random trials test thirty values of each. A 5x6 grid would test only five and six.
+# Sixty random trials test sixty values of each. A 6x10 grid would test only six and ten.
 
 # %%
 import matplotlib.pyplot as plt

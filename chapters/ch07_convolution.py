@@ -27,7 +27,7 @@ options = chapter.start()
 # %% [markdown]
 # ## As loops
 #
-# This is the formula, word for word. *Padding* frames the image with zeros first, so that the
+# This is the formula, with $b = 0$. *Padding* frames the image with zeros first, so that the
 # filter can be centred on the edge pixels too.
 
 
@@ -65,6 +65,15 @@ for stride, pad in [(1, 0), (1, 2), (2, 2), (3, 0)]:
 tiny = chapter.array(np.arange(1, 10).reshape(1, 1, 3, 3))
 print(to_numpy(tiny[0, 0]), to_numpy(im2col(tiny, 2, 2)), sep="\nbecomes\n")
 
+# %% [markdown]
+# It needs no loop over patches. Read the matrix by columns: the first is the image without its last
+# row and column, and each other one is that slice moved along. So one slice for each cell of the
+# filter will do. `layers/_windows.py` makes the same slices, with a stride and padding.
+
+# %%
+cells = [tiny[0, 0, p : p + 2, q : q + 2].ravel() for p in range(2) for q in range(2)]
+assert np.allclose(np.stack(cells, axis=1), im2col(tiny, 2, 2))
+
 
 def convolve_by_im2col(x: Array, W: Array, stride: int, pad: int) -> Array:
     FN, _, FH, FW = W.shape
@@ -74,7 +83,7 @@ def convolve_by_im2col(x: Array, W: Array, stride: int, pad: int) -> Array:
 
 
 # %% [markdown]
-# The copy takes 25 times the memory for a 5x5 filter. See what it buys.
+# The copy takes up to 25 times the memory for a 5x5 filter. See what it buys.
 
 # %%
 batch, outputs, seconds = images[: 4 if options.quick else 100], [], []

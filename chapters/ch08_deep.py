@@ -164,3 +164,5 @@ chapter.finish(
 # 1. With `--validate`, take one ingredient at a time out of the best recipe. Which matters most?
 # 2. Why is mirroring a good augmentation for photos of animals, and a bad one here?
 # 3. Round each weight tensor to 256 evenly spaced values, then to 16. When does accuracy suffer?
+# 4. In the best network, follow `block(64, 64)` with eight new `Residual(block(64, 64))`, from
+#    `dlscratch.layers`. Compare its first epoch with that of the same blocks without shortcuts.

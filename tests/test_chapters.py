@@ -10,6 +10,8 @@ import pytest
 from matplotlib import image
 
 from dlscratch import _model_file, config, load_mnist, plots
+from dlscratch.cli import Chapter
+from dlscratch.cli._options import as_words
 from dlscratch.models import SimpleConvNet
 from tests.helpers import ROOT, STANDIN, assert_close, run_python
 from tests.standin import cupy as standin_cupy
@@ -108,10 +110,15 @@ def quick_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     monkeypatch.setattr(config, "_process_settings", dict(config._process_settings))
 
-    def run(name, *flags):
+    def run(name, *flags, edits=()):
+        script = (ROOT / f"chapters/{name}.py").read_text("utf-8")
+        for old, new in edits:
+            assert old in script
+            script = script.replace(old, new)
+        (tmp_path / "lesson.py").write_text(script, "utf-8")
         monkeypatch.setattr(sys, "argv", [name, "--quick", *flags])
         with matplotlib.rc_context():
-            runpy.run_path(str(ROOT / f"chapters/{name}.py"), run_name="__main__")
+            runpy.run_path("lesson.py", run_name="__main__")
         return capsys.readouterr().out, metrics_of(name, tmp_path)
 
     return run
@@ -203,6 +210,7 @@ def test_the_books_recipe(quick_run):
         (["--lr", "nan"], "above 0"),
         (["--seed", "-1"], "from 0 to"),
         (["--device", "tpu"], "unknown device"),
+        (["--gpu"], "write --device gpu"),
         (["--device", "gpu"], "CuPy is not installed"),
         (["--kernels", "fast"], "invalid choice"),
         (["--data", "cupy.py"], "no rows of pixels"),
@@ -245,6 +253,58 @@ def test_a_new_run_keeps_the_earlier_model(quick_run, own_data, tmp_path):
     assert "earlier-1" in output and (out / "holiday.png").exists()
     resumed = quick_run("ch07_cnn", *own_data, "--epochs", "1", "--seed", "1", "--resume")[1]
     assert resumed["history"] == metrics["history"] and not (out / "earlier-2").exists()
+
+
+TURN = """R = chapter.array([[1, -1], [1, 1]]) / 2**0.5
+A, start = R @ A @ R.T, R @ start
+"""
+PENALISED = """def penalised(params, x, t):
+    return loss(params, x, t) + 10 * (grad(loss, 1)(params, x, t) ** 2).sum()
+"""
+EXERCISES = {
+    "ch02_perceptron": (
+        [("GATES = {", 'GATES = {"x1 only": (2, -2, -1), ')],
+        lambda m: m["truth"]["x1 only"] == [0, 0, 1, 0],
+    ),
+    "ch03_forward": ([("([predict(x_test[i", "([scores_of(x_test[i")], learns),
+    "ch05_autodiff": (
+        [("small = ", PENALISED + "small = "), ("_grad(loss)", "_grad(penalised)")],
+        learns,
+    ),
+    "ch06_optimizers": (
+        [("def path_of", TURN + "def path_of")],
+        lambda m: m["distances"]["SGD"] == pytest.approx(np.hypot(8 * 0.938**25, 1.5 * 0.86**25)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EXERCISES)
+def test_an_exercise_can_be_done_as_written(name, quick_run):
+    edits, holds = EXERCISES[name]
+    assert holds(quick_run(name, edits=edits)[1])
+
+
+def test_a_training_cell_can_be_run_again(quick_run, own_data, tmp_path):
+    script = (ROOT / "chapters/ch07_cnn.py").read_text("utf-8")
+    (cell,) = [cell for cell in script.split("# %%") if "trainer.train()" in cell]
+    output, _ = quick_run("ch07_cnn", *own_data, edits=[(cell, cell * 2)])
+    assert output.count("epoch 2/2") == 2 and output.count("from its present weights") == 1
+    shelved = {path.name for path in (tmp_path / "runs/ch07_cnn/earlier-1").iterdir()}
+    assert shelved == {"checkpoint.npz", "model.npz"}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--seed", 3, "--out", "my runs"),
+        ('--seed 3 --out "my runs"',),
+        (["--seed=3", "--out=my runs"],),
+    ],
+)
+def test_options_as_typed_in_a_notebook(flags):
+    chapter = Chapter("lesson")
+    options = chapter.parse_args(as_words(flags))
+    assert (options.seed, options.out.name) == (3, "my runs")
 
 
 def test_class_names_stay_text(tmp_path):
