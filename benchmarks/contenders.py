@@ -13,6 +13,7 @@ PEER_ADAM_EPS = 1e-7 / (1 - 0.999) ** 0.5
 
 # glibc hands large blocks back to the system at every step, and pays page faults to get them again.
 _KEEP_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
+_JAX_CPU = _KEEP_PAGES | {"MALLOC_ARENA_MAX": "1", "JAX_PLATFORMS": "cpu"}  # its threads allocate
 
 
 class Model(Protocol):
@@ -86,9 +87,8 @@ ON_CPU = {
         {"tuned": True, "compiled": True},
         _KEEP_PAGES | {"TORCHINDUCTOR_FREEZING": "1"},
     ),
-    "JAX jit, malloc tuned": Contender(
-        "jax", "peer_jax", environment=_KEEP_PAGES | {"JAX_PLATFORMS": "cpu"}
-    ),
+    "JAX jit, malloc tuned": Contender("jax", "peer_jax", environment=_JAX_CPU),
+    "JAX, the same + layers rewritten": Contender("jax", "peer_jax", {"rewritten": True}, _JAX_CPU),
 }
 
 # All in full float32: the TF32 that cuDNN and JAX use by default keeps only ten bits.

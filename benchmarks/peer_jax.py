@@ -12,8 +12,13 @@ from dlscratch.backend import Array
 
 
 class Implementation:
-    def __init__(self, net: Network, workload: Workload, device: str = "cpu") -> None:
+    """rewritten: avoids the two operations whose gradients XLA is slowest at on a CPU"""
+
+    def __init__(
+        self, net: Network, workload: Workload, device: str = "cpu", rewritten: bool = False
+    ) -> None:
         assert jax.default_backend() == device
+        self.is_rewritten = rewritten
         self.layers, self.is_adam = list(net.layers.values()), workload.optimizer == "Adam"
         params = [_arrays(layer, "param_names") for layer in self.layers]
         statistics = [_arrays(layer, "state_names") for layer in self.layers]
@@ -60,6 +65,8 @@ class Implementation:
         statistics = list(statistics)
         for i, (layer, p) in enumerate(zip(self.layers, params, strict=True)):
             match layer:
+                case layers.Convolution() if self.is_rewritten and x.shape[3] <= 3:
+                    x = _convolve_by_patches(x, p[0], layer.stride, layer.pad) + p[1]
                 case layers.Convolution():
                     geometry = (layer.stride,) * 2, [(layer.pad, layer.pad)] * 2
                     order = ("NHWC", "HWIO", "NHWC")
@@ -75,6 +82,10 @@ class Implementation:
                         old, (mean, var) = (mean, var), (x.mean(axes), x.var(axes))
                         statistics[i] = [0.9 * old[0] + 0.1 * mean, 0.9 * old[1] + 0.1 * var]
                     x = (x - mean) * (p[0] * jax.lax.rsqrt(var + layer.eps)) + p[1]
+                case layers.Pooling() if self.is_rewritten:
+                    assert layer.stride == layer.pool_h == layer.pool_w
+                    (N, H, W, C), side = x.shape, layer.stride
+                    x = x.reshape(N, H // side, side, W // side, side, C).max(axis=(2, 4))
                 case layers.Pooling():
                     window, stride = (1, layer.pool_h, layer.pool_w, 1), (1, *[layer.stride] * 2, 1)
                     x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, stride, "VALID")
@@ -88,6 +99,15 @@ class Implementation:
                 case _:
                     raise NotImplementedError(type(layer).__name__)
         return x, statistics
+
+
+def _convolve_by_patches(x: Any, W: Any, stride: int, pad: int) -> Any:
+    x = jnp.pad(x, [(0, 0), (pad, pad), (pad, pad), (0, 0)])
+    FH, FW, _, FN = W.shape
+    H, width = x.shape[1] - FH + 1, x.shape[2] - FW + 1
+    cells = [x[:, i : i + H : stride, j : j + width : stride] for i, j in np.ndindex(FH, FW)]
+    col = jnp.concatenate(cells, axis=-1)
+    return (col.reshape(-1, col.shape[3]) @ W.reshape(-1, FN)).reshape(*col.shape[:3], FN)
 
 
 def _arrays(layer: Any, kind: str) -> list[Any]:

@@ -9,11 +9,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks.worker import timed
+from benchmarks.worker import Job, timed
 from benchmarks.workloads import WORKLOADS
 from dlscratch import Network, accelerate
 from dlscratch._text import table
@@ -61,7 +60,7 @@ def more_data() -> None:
         print(f"an epoch on {copies}x MNIST: {python(_ONE_EPOCH.format(copies))}")
 
 
-def new_step() -> Callable[[], object]:
+def new_step() -> Job:
     workload = WORKLOADS["simple"]
     plan, optimizer, (x, t) = accelerate(workload.network(), "always"), Adam(), workload.data(1000)
     rng = np.random.default_rng(0)
@@ -99,6 +98,16 @@ def many_channels() -> Network:
     return Network([first, Relu(), second, GlobalAveragePooling(), Affine(he((256, 10)), 0)])
 
 
+def gain(textbook: Job, tuned: Job) -> float:
+    """The two take turns, since the machine's speed drifts."""
+
+    def seconds(job: Job) -> float:
+        time.sleep(0.2)  # for one thread pool to stop spinning before the other starts
+        return min(timed(job, 0.2))
+
+    return float(np.median([seconds(textbook) / seconds(tuned) for _ in range(3)]))
+
+
 def batch_sizes() -> None:
     networks = {
         name: (WORKLOADS[name].model, WORKLOADS[name].sample_shape)
@@ -112,16 +121,10 @@ def batch_sizes() -> None:
         rows.append([name])
         for size in sizes:
             x, t = np.random.rand(size, *shape).astype(np.float32), np.arange(size) % 10
-            times = []
-            for kernels in ("never", "always"):
-                plan = accelerate(model(), kernels)
-                jobs = (
-                    functools.partial(plan.step, x, t, Adam()),
-                    functools.partial(plan.predict, x),
-                )
-                times.append([min(timed(job, 0.3)) for job in jobs])
-                time.sleep(0.2)  # for one thread pool to stop spinning before the other starts
-            rows[-1].append("{:.1f}, {:.1f}".format(*np.divide(times[0], times[1])))
+            plans = [accelerate(model(), kernels) for kernels in ("never", "always")]
+            step = gain(*(functools.partial(plan.step, x, t, Adam()) for plan in plans))
+            predict = gain(*(functools.partial(plan.predict, x) for plan in plans))
+            rows[-1].append(f"{step:.1f}, {predict:.1f}")
     print(table(rows, "<>>>>"))
 
 
