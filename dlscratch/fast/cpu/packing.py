@@ -1,6 +1,7 @@
 """Copying the right matrix of a product into panels, one Vector wide and contiguous in depth.
 
 What makes it fast: whole rows move as Vectors, and a transposed matrix is turned in registers.
+Rows are asked for ahead of time, since they lie too far apart for the CPU to guess the next.
 """
 
 import numpy as np
@@ -15,10 +16,13 @@ from dlscratch.fast.cpu.vectors import (
     SQUARE,
     load,
     load_first,
+    prefetch,
     shifted,
     store,
     transpose_square,
 )
+
+_ROWS_AHEAD = 12
 
 
 def new_panels(depth: int, columns: int) -> Array:
@@ -32,7 +36,9 @@ def _pack_rows(
     whole = columns // LANES
     for k in range(depth):
         row = shifted(b, rows[k] + first)
+        later = shifted(b, rows[min(k + _ROWS_AHEAD, depth - 1)] + first)
         for panel in range(whole):
+            prefetch(later, panel * LANES)
             store(panels, panel * panel_step + k * LANES, load(row, panel * LANES))
         if columns % LANES:
             rest = load_first(row, whole * LANES, columns % LANES)

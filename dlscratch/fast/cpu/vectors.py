@@ -174,6 +174,18 @@ def load(_: Any, pointer: Any, index: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, pointer: Any, index: Any) -> Any:
+    """prefetch(p, i): start p[i] on its way into the cache. Any address is allowed."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        place = builder.bitcast(builder.gep(values[0], [values[1]]), cgutils.voidptr_t)
+        to_read, to_keep, as_data = map(ir.IntType(32), (0, 2, 1))
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), place, to_read, to_keep, as_data)
+
+    return types.void(pointer, types.int64), generate
+
+
+@intrinsic
 def store(_: Any, pointer: Any, index: Any, x: Any) -> Any:
     """store(p, i, x): p[i : i + LANES] = x, as floats or as bytes."""
 
