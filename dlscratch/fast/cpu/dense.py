@@ -14,7 +14,7 @@ from dlscratch.fast.cpu.primitives import copy_images, sum_rows
 from dlscratch.fast.cpu.product import Matrix
 from dlscratch.fast.cpu.program import MEMORY_COST, Program
 from dlscratch.fast.cpu.stage import Stage
-from dlscratch.fast.cpu.tensor import Layout, Tensor, offsets
+from dlscratch.fast.cpu.tensor import Layout, Shape, Tensor, offsets
 from dlscratch.layers import Affine, Relu
 from dlscratch.layers._protocol import Layer
 
@@ -23,6 +23,9 @@ class DenseStage(Stage):
     @classmethod
     def match(cls, layers: Sequence[Layer]) -> int:
         return 1 + is_at(layers, 1, Relu) if is_at(layers, 0, Affine) else 0
+
+    def preferred_layout(self, shape: Shape) -> Layout:
+        return Layout.flat(shape, unit=1)  # the textbook's own, so the input needs no copy
 
     def accepts(self, layout: Layout) -> bool:
         return True

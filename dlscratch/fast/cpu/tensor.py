@@ -43,8 +43,8 @@ class Layout:
     channels_last: bool
 
     @classmethod
-    def flat(cls, shape: Shape) -> "Layout":
-        return cls(shape, (1, 1, padded(math.prod(shape))), channels_last=False)
+    def flat(cls, shape: Shape, unit: int = LANES) -> "Layout":
+        return cls(shape, (1, 1, padded(math.prod(shape), unit)), channels_last=False)
 
     @classmethod
     def image(cls, shape: Shape, unit: int = LANES) -> "Layout":
