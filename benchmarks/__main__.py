@@ -17,7 +17,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--skip", nargs="+", default=[], help="contenders with this in their name")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1, help="for each contender in a round")
     parser.add_argument("--chart", type=Path, help="draw the results to this file")
     options = parser.parse_args()

@@ -13,7 +13,8 @@ PEER_ADAM_EPS = 1e-7 / (1 - 0.999) ** 0.5
 
 # glibc hands large blocks back to the system at every step, and pays page faults to get them again.
 _KEEP_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
-_JAX_CPU = _KEEP_PAGES | {"MALLOC_ARENA_MAX": "1", "JAX_PLATFORMS": "cpu"}  # its threads allocate
+_JAX_CPU = {"JAX_PLATFORMS": "cpu"}
+_JAX_KEEPING_PAGES = _JAX_CPU | _KEEP_PAGES | {"MALLOC_ARENA_MAX": "1"}  # its threads allocate too
 
 
 class Model(Protocol):
@@ -87,8 +88,11 @@ ON_CPU = {
         {"tuned": True, "compiled": True},
         _KEEP_PAGES | {"TORCHINDUCTOR_FREEZING": "1"},
     ),
-    "JAX jit, malloc tuned": Contender("jax", "peer_jax", environment=_JAX_CPU),
-    "JAX, the same + layers rewritten": Contender("jax", "peer_jax", {"rewritten": True}, _JAX_CPU),
+    "JAX jit": Contender("jax", "peer_jax", environment=_JAX_CPU),
+    "JAX jit, malloc tuned": Contender("jax", "peer_jax", environment=_JAX_KEEPING_PAGES),
+    "JAX, the same + layers rewritten": Contender(
+        "jax", "peer_jax", {"rewritten": True}, _JAX_KEEPING_PAGES
+    ),
 }
 
 # All in full float32: the TF32 that cuDNN and JAX use by default keeps only ten bits.
@@ -107,6 +111,6 @@ ON_GPU = {
     EAGER: Contender("torch", "peer_torch_gpu", _GPU),
     "PyTorch eager, no cuDNN": Contender("torch", "peer_torch_gpu", {**_GPU, "cudnn": False}),
     "PyTorch, CUDA graph": Contender("torch", "peer_torch_gpu", {**_GPU, "graphed": True}),
-    "JAX jit": Contender("jax", "peer_jax", _GPU, _JAX_GPU),
+    "JAX jit, GPU": Contender("jax", "peer_jax", _GPU, _JAX_GPU),
 }
 CONTENDERS = ON_CPU | ON_GPU
