@@ -128,6 +128,19 @@ def test_somebodys_file_is_never_replaced(server, tmp_path):
     assert {path.read_text() for path in folder.iterdir()} == {"mine"}
 
 
+def test_a_file_that_another_process_delivers_meanwhile(server, monkeypatch):
+    server.offer("good")
+    has_checksum = _fetch._has_checksum
+
+    def just_too_early(path, checksum):
+        answer = has_checksum(path, checksum)
+        make.write(path.parent, {path.name: FILES[path.name]})
+        return answer
+
+    monkeypatch.setattr(_fetch, "_has_checksum", just_too_early)
+    assert_loads()
+
+
 def test_two_processes_at_once(server, tmp_path):
     code = f"""
 import pathlib

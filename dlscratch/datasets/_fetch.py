@@ -108,9 +108,10 @@ def _download(name: str, file: str, folder: Path) -> None:
     import pooch
 
     known, target, failures = NAMED_SETS[name], folder / file, []
-    if _has_checksum(target, known.checksums[file]):
-        return
-    if target.exists():  # it may be somebody's only copy of something else
+    if target.exists():  # asked first, since another process may deliver it at any moment
+        if _has_checksum(target, known.checksums[file]):
+            return
+        # It may be somebody's only copy of something else.
         raise DataError(f"{target} is not the published file; move it away to download {name}")
     folder.mkdir(exist_ok=True)
     downloader = pooch.HTTPDownloader(sys.stderr.isatty(), chunk_size=2**16, timeout=_TIMEOUT)
