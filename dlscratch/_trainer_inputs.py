@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from dlscratch import optimizers, schedules
 from dlscratch._arrays import as_array, place
 from dlscratch._labels import LabelError
-from dlscratch.backend import Array, _working_on, device_of, to_device, to_numpy
+from dlscratch.backend import Array, _working_on, device_of, to_device
 from dlscratch.datasets._digits import are_like_mnist
 from dlscratch.layers import SigmoidWithLoss, SoftmaxWithLoss
 from dlscratch.network import Network
@@ -44,7 +44,7 @@ def describe_inputs(x: Array) -> dict[str, Any]:
     """Return what `dlscratch predict` must know to prepare a picture like these."""
     info: dict[str, Any] = {"input_shape": list(x.shape[1:])}
     if x[0].size == 28 * 28:
-        info["like_mnist"] = are_like_mnist(to_numpy(x[:500]).reshape(-1, 1, 28, 28))
+        info["like_mnist"] = are_like_mnist(x, (1, 28, 28))
     return info
 
 

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 from dlscratch._arrays import place
 from dlscratch._bundled import bundled_folder
 from dlscratch._files import DataError, replacing
-from dlscratch.backend import Array, DeviceError, _working_on, limit_gpu_memory, to_device, to_numpy
+from dlscratch.backend import Array, DeviceError, _working_on, limit_gpu_memory, to_device
 from dlscratch.cli._options import add_shared_options, as_words
 from dlscratch.cli._output import OutputFolder
 from dlscratch.config import get_config, seed, set_config
@@ -94,11 +94,10 @@ class Chapter(argparse.ArgumentParser):
         if len(names := dataset.class_names) < 2:
             self.error(f"{source} has only the class {names[0]}, so there is nothing to learn")
 
-        some = to_numpy(dataset[0][0][:500]).reshape(-1, *dataset.image_shape)
         self._data_info = {
             "class_names": names,
             "image_shape": list(dataset.image_shape),
-            "like_mnist": are_like_mnist(some),
+            "like_mnist": are_like_mnist(dataset[0][0], dataset.image_shape),
         }
         splits = []
         for (x, t), quick in zip(dataset, (_QUICK_TRAIN, _QUICK_TEST), strict=True):

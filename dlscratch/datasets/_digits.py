@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from dlscratch._files import DataError, PathLike
-from dlscratch.backend import Array
+from dlscratch.backend import Array, to_numpy
 from dlscratch.datasets._examples import Shape
 from dlscratch.datasets._pictures import open_picture
 
@@ -44,11 +44,12 @@ def shrunk(digit: Array, shape: Shape) -> Array:
     return np.broadcast_to(np.asarray(picture), shape)
 
 
-def are_like_mnist(images: Array) -> bool:
-    """Whether `read_digit` gives pictures of the same kind as these, (N, C, H, W)."""
-    if images.shape[1:] != (1, _FRAME, _FRAME):
+def are_like_mnist(x: Array, image_shape: Shape) -> bool:
+    """Whether `read_digit` gives pictures of the same kind as these, flat or not, on any device."""
+    if image_shape != (1, _FRAME, _FRAME):
         return False
-    lit = images[:500, 0] > images[:500].max() / 2
+    some = to_numpy(x[:500]).reshape(-1, _FRAME, _FRAME)
+    lit = some > some.max() / 2
     extents = np.maximum(lit.any(axis=1).sum(axis=1), lit.any(axis=2).sum(axis=1))
     return bool(np.mean((extents <= _BOX) & (extents >= _BOX - 3)) > 0.9)
 
@@ -61,7 +62,7 @@ def _ink(colours: Array) -> Array:
     step = max(min(height, width) // 50, 1)
     known, seen = terms[::step, ::step].reshape(-1, 6), colours[::step, ::step].reshape(-1, 3)
 
-    edges = np.concatenate([colours[0], colours[-1], colours[:, 0], colours[:, -1]])
+    edges = np.concatenate([colours[edge] for edge in _EDGES])
     grey = colours.mean(axis=-1)
     darkest, lightest = np.quantile(grey, [0.2, 0.8])
     if lightest - darkest > 0.7 * np.ptp(grey):
@@ -84,7 +85,7 @@ def _ink(colours: Array) -> Array:
 def _without_surround(ink: Array) -> Array:
     """Wipe out a frame, or the desk beside the paper: whatever runs along an edge.
 
-    So may a tightly cropped digit. Then no other digit is left in the clear, and nothing is wiped.
+    A tightly cropped digit runs along edges too, so we wipe only if a digit is left in the clear.
     """
     marks = ink > _INK * ink.max()
     along_an_edge = np.zeros_like(marks)
